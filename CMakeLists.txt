@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.25)
+project(preshape VERSION 0.1.0 LANGUAGES C CXX)
+
+option(PRESHAPE_BUILD_PLUGIN "Build the LibTorch extension behind the Python package" ON)
+option(PRESHAPE_BUILD_TESTS "Build the GoogleTest suites" OFF)
+option(PRESHAPE_BUILD_BENCHMARKS "Build the Google Benchmark programs" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+
+include(Dependencies)
+# GCC 12 reports -Wrestrict inside std::string's operator+.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
+                    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+
+add_subdirectory(shape_infer)
+add_subdirectory(pp/protocol)
+add_subdirectory(tools)
+if(PRESHAPE_BUILD_PLUGIN)
+  add_subdirectory(plugin)
+endif()
+if(PRESHAPE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "shape_infer/support/error.h"
+
+/// Defines torch.ops.preshape.<function> with the given arguments and results.
+#define PRESHAPE_OP(function, signature)                                                 \
+  STABLE_TORCH_LIBRARY_FRAGMENT(preshape, library) { library.def(#function signature); } \
+  STABLE_TORCH_LIBRARY_IMPL(preshape, CompositeExplicitAutograd, library) {              \
+    library.impl(#function, TORCH_BOX(&(function)));                                     \
+  }
+
+namespace preshape::ops {
+
+/// C++ objects that Python holds by number, since the stable ABI has no custom classes.
+template <typename Object>
+class Handles {
+ public:
+  int64_t add(std::shared_ptr<Object> object) {
+    const std::lock_guard lock(mutex_);
+    objects_.emplace(++last_, std::move(object));
+    return last_;
+  }
+
+  std::shared_ptr<Object> at(int64_t handle) {
+    const std::lock_guard lock(mutex_);
+    const auto found = objects_.find(handle);
+    if (found == objects_.end()) throw Error("the handle is not open");
+    return found->second;
+  }
+
+  void remove(int64_t handle) {
+    const std::lock_guard lock(mutex_);
+    objects_.erase(handle);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<int64_t, std::shared_ptr<Object>> objects_;
+  int64_t last_ = 0;
+};
+
+}  // namespace preshape::ops

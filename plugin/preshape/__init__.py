@@ -1,0 +1,37 @@
+"""Static shapes for pipeline-parallel training: no warm-up round before the first step."""
+
+# `import torch` imports this package to honour PRESHAPE=1, so it loads nothing until it is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._api import add_arguments, attach, bind, disable, enable
+    from ._native import Error
+    from ._plan import Plan, plan
+    from ._stage_module import stage_module
+
+__all__ = [
+    "Error",
+    "Plan",
+    "add_arguments",
+    "attach",
+    "bind",
+    "disable",
+    "enable",
+    "plan",
+    "stage_module",
+]
+
+_HOMES = {"Error": "_native", "Plan": "_plan", "plan": "_plan", "stage_module": "_stage_module"}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name == "__version__":
+        return import_module("._native", __name__).call("version")
+    if name not in __all__:
+        raise AttributeError(f"module 'preshape' has no attribute {name!r}")
+    return getattr(import_module("." + _HOMES.get(name, "_api"), __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

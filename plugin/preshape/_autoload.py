@@ -1,0 +1,11 @@
+"""The `torch.backends` entry point, which makes PRESHAPE=1 work with no import in the trainer."""
+
+import os
+
+
+def autoload() -> None:
+    """Runs at the end of every `import torch`, so it does next to nothing when preshape is off."""
+    if os.environ.get("PRESHAPE", "") not in ("", "0"):
+        from ._import_hook import install
+
+        install()

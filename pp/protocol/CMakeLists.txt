@@ -1,0 +1,3 @@
+file(GLOB files CONFIGURE_DEPENDS *.cpp)
+add_library(preshape_protocol STATIC ${files})
+target_link_libraries(preshape_protocol PUBLIC preshape_shape_infer)

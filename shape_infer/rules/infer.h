@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "shape_infer/graph/graph.h"
+
+namespace preshape {
+
+struct InferOptions {
+  /// Ignore the types recorded for intermediate values, and fail on an operator with no rule.
+  bool rules_only = false;
+};
+
+struct Inference {
+  /// One for each of the model's graph.values. Sizes that depend on data hold hintless symbols.
+  std::vector<Type> types;
+  /// The model's facts, and every condition that a rule had to assume.
+  Facts facts;
+  /// For each hintless symbol, the index of the node that produced it.
+  std::map<std::string, uint32_t> origins;
+  /// For each node, an estimate of its floating-point operations at the traced sizes.
+  std::vector<double> costs;
+};
+
+/// Throws Error, with the module, source line and shapes, where PyTorch would reject an operator.
+Inference infer(const Model& model, const InferOptions& options = {});
+
+}  // namespace preshape

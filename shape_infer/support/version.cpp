@@ -1,0 +1,7 @@
+#include "shape_infer/support/version.h"
+
+namespace preshape {
+
+std::string_view version() { return PRESHAPE_VERSION; }
+
+}  // namespace preshape

@@ -1,0 +1,8 @@
+file(GLOB_RECURSE files CONFIGURE_DEPENDS cli/*.cpp)
+add_executable(preshape ${files})
+target_link_libraries(preshape PRIVATE preshape_protocol)
+target_include_directories(preshape SYSTEM PRIVATE "${PRESHAPE_SOURCES_DIR}/cli11/include")
+if(SKBUILD)
+  install(TARGETS preshape DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel)
+endif()
+install(TARGETS preshape DESTINATION bin)

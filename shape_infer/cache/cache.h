@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -48,5 +49,9 @@ class Cache {
 
 /// PRESHAPE_CACHE_DIR, else $XDG_CACHE_HOME/preshape, else ~/.cache/preshape.
 std::filesystem::path default_cache_folder();
+
+/// PRESHAPE_CACHE_MB, else 256 MiB: above it, a store removes the least recently used entries.
+/// Throws Error if the variable is not a positive number.
+uintmax_t cache_limit_bytes();
 
 }  // namespace preshape

@@ -33,11 +33,12 @@ struct Memo {
   bool warned = false;
 };
 
+std::mutex memo_mutex;
+std::map<std::string, Memo> memos;
+
 template <typename Action>
 auto with_memo(const fs::path& folder, const Action& action) {
-  static std::mutex mutex;
-  static std::map<std::string, Memo> memos;
-  const std::scoped_lock lock(mutex);
+  const std::scoped_lock lock(memo_mutex);
   return action(memos[folder.string()]);
 }
 

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace preshape::cli {
+
+/// A private folder that is removed with its contents. While it lives, SIGINT, SIGTERM and SIGHUP
+/// do not end this process, but make run_process throw Interrupted.
+class Workspace {
+ public:
+  Workspace();
+  ~Workspace();
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  const std::filesystem::path& path() const { return path_; }
+
+ private:
+  std::filesystem::path path_;
+};
+
+struct Interrupted {
+  int signal = 0;
+};
+
+/// Runs `command` with `variables` added to the environment and both outputs in the file `log`.
+/// Returns "" on success, else how it ended. Throws Error if it cannot start. When interrupted, it
+/// ends the command's process group before it throws.
+std::string run_process(const std::vector<std::string>& command,
+                        const std::map<std::string, std::string>& variables,
+                        const std::filesystem::path& log);
+
+}  // namespace preshape::cli

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pp/protocol/report.h"
+
+namespace preshape::cli {
+
+/// What one execution of the trainer reported.
+struct Run {
+  /// Each rank's first step, in rank order.
+  std::vector<StepRecord> first;
+  /// When the last rank entered its first step.
+  double origin = 0;
+  /// From `origin` until the last rank left that step.
+  double first_seconds = 0;
+  /// The median of the later steps, each timed like the first.
+  std::optional<double> steady_seconds;
+  int64_t warmup_messages = 0;
+};
+
+/// `records` are in the order of read_reports, and not empty.
+Run run_of(const std::vector<StepRecord>& records);
+
+/// The runs of one setting. Runs with the same index were made one after another.
+struct Series {
+  /// "off", "cold" or "warm".
+  std::string name;
+  /// For pictures.
+  std::string title;
+  std::vector<Run> runs;
+
+  /// The run with the median first step; of two, the faster.
+  const Run& typical() const;
+};
+/// Off, cold and warm.
+using Comparison = std::array<Series, 3>;
+
+struct Spread {
+  double median = 0;
+  double min = 0;
+  double max = 0;
+};
+/// Nothing if there are no values.
+std::optional<Spread> spread_of(std::vector<double> values);
+
+/// A rank's first step from the run's origin on, with no gap or overlap, and starts that count from
+/// the origin. Time that no span covers is the phase "waiting"; a span inside another wins.
+std::vector<Span> phases_of(const Run& run, const StepRecord& step);
+
+/// The phases that occur in the typical runs, in the order in which a step passes through them.
+std::vector<std::string> phase_names(const Comparison& comparison);
+
+std::string fixed(double value, int decimals);
+/// "1.98 s" or "12.3 ms".
+std::string duration_text(double seconds);
+
+}  // namespace preshape::cli

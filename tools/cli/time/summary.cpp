@@ -1,0 +1,132 @@
+#include "tools/cli/time/summary.h"
+
+#include <algorithm>
+
+#include "shape_infer/support/text.h"
+
+namespace preshape::cli {
+namespace {
+
+using Table = std::vector<std::vector<std::string>>;
+
+Json spread_json(const std::vector<double>& values) {
+  const std::optional<Spread> spread = spread_of(values);
+  if (!spread) return {};
+  return Json::Object{{"median", spread->median},
+                      {"min", spread->min},
+                      {"max", spread->max},
+                      {"runs", Json::array_of(values)}};
+}
+
+Json ranks_json(const Run& run, const std::vector<std::string>& names) {
+  Json::Array ranks;
+  for (const StepRecord& step : run.first) {
+    Json phases = Json::Object();
+    for (const std::string& name : names) phases.set(name, 0.0);
+    for (const Span& span : phases_of(run, step)) {
+      phases.set(span.phase, phases.at(span.phase).number() + span.seconds);
+    }
+    ranks.emplace_back(Json::Object{
+        {"rank", step.rank}, {"mode", step.mode}, {"cache", step.cache}, {"phases", phases}});
+  }
+  return ranks;
+}
+
+Json series_json(const Series& series, const Series& off, const std::vector<std::string>& names) {
+  std::vector<double> first, steady, messages, first_speedup, steady_speedup;
+  for (size_t i = 0; i < series.runs.size(); ++i) {
+    const Run& run = series.runs[i];
+    const Run& peer = off.runs[i];
+    first.push_back(run.first_seconds);
+    messages.push_back(static_cast<double>(run.warmup_messages));
+    if (run.first_seconds > 0) first_speedup.push_back(peer.first_seconds / run.first_seconds);
+    if (run.steady_seconds) steady.push_back(*run.steady_seconds);
+    if (run.steady_seconds > 0 && peer.steady_seconds) {
+      steady_speedup.push_back(*peer.steady_seconds / *run.steady_seconds);
+    }
+  }
+  return Json::Object{{"first_step_seconds", spread_json(first)},
+                      {"steady_step_seconds", spread_json(steady)},
+                      {"warmup_messages", spread_json(messages)},
+                      {"first_step_speedup", spread_json(first_speedup)},
+                      {"steady_step_speedup", spread_json(steady_speedup)},
+                      {"ranks", ranks_json(series.typical(), names)}};
+}
+
+std::string spread_text(const Json& spread, std::string (*text)(double)) {
+  if (spread.is_null()) return "-";
+  const std::string median = text(spread.at("median").number());
+  const std::string min = text(spread.at("min").number());
+  const std::string max = text(spread.at("max").number());
+  return min == max ? median : cat(median, " (", min, " to ", max, ')');
+}
+
+std::string aligned(const Table& table) {
+  std::vector<size_t> widths(table.front().size());
+  for (const auto& row : table) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const auto& row : table) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) {
+      text += row[i] + std::string(widths[i] + 2 - row[i].size(), ' ');
+    }
+    text += row.back() + '\n';
+  }
+  return text;
+}
+
+Table settings_table(const Json& summary, const Comparison& comparison) {
+  Table table = {{""}};
+  for (const Series& series : comparison) table[0].push_back(series.name);
+  const auto add = [&](const char* title, const char* field, std::string (*text)(double)) {
+    table.push_back({title});
+    for (const Series& series : comparison) {
+      table.back().push_back(spread_text(summary.at(series.name).at(field), text));
+    }
+  };
+  const auto ratio = [](double value) { return fixed(value, 2) + 'x'; };
+  add("first step", "first_step_seconds", duration_text);
+  add("  speed-up", "first_step_speedup", ratio);
+  add("steady step", "steady_step_seconds", duration_text);
+  add("  speed-up", "steady_step_speedup", ratio);
+  add("warm-up messages", "warmup_messages", [](double value) { return fixed(value, 0); });
+  return table;
+}
+
+Table phases_table(const Json& summary, const Comparison& comparison) {
+  Table table = {{"", "rank"}};
+  for (const std::string& name : phase_names(comparison)) table[0].push_back(printable(name));
+  for (const Series& series : comparison) {
+    for (const Json& rank : summary.at(series.name).at("ranks").array()) {
+      table.push_back({series.name, cat(rank.at("rank").integer())});
+      for (const auto& [name, seconds] : rank.at("phases").object()) {
+        table.back().push_back(seconds.number() > 0 ? duration_text(seconds.number()) : "-");
+      }
+    }
+  }
+  return table;
+}
+
+}  // namespace
+
+Json summary_json(const Comparison& comparison) {
+  const std::vector<std::string> names = phase_names(comparison);
+  Json summary = Json::Object{{"runs", comparison[0].runs.size()}};
+  for (const Series& series : comparison) {
+    summary.set(series.name, series_json(series, comparison[0], names));
+  }
+  return summary;
+}
+
+std::string summary_text(const Comparison& comparison) {
+  const Json summary = summary_json(comparison);
+  const size_t runs = comparison[0].runs.size();
+  return cat(runs == 1 ? "One run of each" : cat("Median (range) of ", runs, " runs"),
+             "; a speed-up is against the run of off beside it\n\n",
+             aligned(settings_table(summary, comparison)),
+             "\nThe first step by rank and phase, in the median run\n\n",
+             aligned(phases_table(summary, comparison)));
+}
+
+}  // namespace preshape::cli

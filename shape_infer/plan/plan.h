@@ -13,6 +13,11 @@
 
 namespace preshape {
 
+inline constexpr std::string_view kPlanFormat = "preshape-plan";
+inline constexpr int64_t kPlanVersion = 1;
+/// The most dimensions that the readers accept in a tensor.
+inline constexpr size_t kMaxRank = 64;
+
 /// How a DTensor is spread over its mesh: one item in each list for each mesh dimension.
 struct Sharding {
   /// Names may be empty.

@@ -6,12 +6,15 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace preshape {
 
 class Expr;
+struct Term;
 using Bindings = std::map<std::string, int64_t, std::less<>>;
 using Substitution = std::map<std::string, Expr, std::less<>>;
 
@@ -48,6 +51,15 @@ class Expr {
   friend Expr operator*(const Expr& left, const Expr& right);
   friend Expr operator-(const Expr& value);
 
+  /// The canonical form, for the algebra's own use (terms.h): the sum of terms() and offset().
+  std::span<const Term> terms() const;
+  int64_t offset() const { return constant_; }
+  /// The number of nodes and the depth of nesting, which are both limited.
+  size_t weight() const;
+  size_t depth() const;
+  /// Sorts and merges `terms`.
+  static Expr sum(std::vector<Term> terms, int64_t offset);
+
  private:
   struct Terms;
   int64_t constant_;
@@ -58,5 +70,12 @@ Expr floor_div(const Expr& left, const Expr& right);
 Expr mod(const Expr& left, const Expr& right);
 Expr min(const Expr& left, const Expr& right);
 Expr max(const Expr& left, const Expr& right);
+
+/// What `symbol` must be for `expression` to equal `value`, if there is a solution at all. Absent
+/// unless `expression` is linear in `symbol`.
+std::optional<Expr> solve(const Expr& expression, std::string_view symbol, const Expr& value);
+
+/// Whether Expr::parse reads `name` as a symbol.
+bool is_symbol_name(std::string_view name);
 
 }  // namespace preshape

@@ -37,11 +37,26 @@ class Facts {
   /// Takes `condition` as true from now on. Unless it follows from the facts, it joins assumed().
   void assume(const Condition& condition);
   const std::vector<Condition>& assumed() const { return assumed_; }
+  /// The declared symbols, with their ranges as narrowed by assume().
+  const std::map<std::string, Range, std::less<>>& ranges() const { return ranges_; }
 
  private:
+  Truth compare(const Condition& comparison) const;
+  bool proves_nonnegative(const Expr& value, int effort) const;
+  bool proves_multiple(const Expr& value, const Expr& divisor) const;
+  Expr settle(const Expr& value) const;
+  void learn(const Condition& condition);
+  void learn_equal(const Expr& difference);
+
   std::map<std::string, Range, std::less<>> ranges_;
   Bindings hints_;
   std::vector<Condition> assumed_;
+  /// What assumed_ says, in the forms that proofs use.
+  Substitution solved_;
+  Substitution multiples_;
+  std::vector<Expr> zero_;
+  std::vector<Expr> nonzero_;
+  std::vector<Expr> nonnegative_;
 };
 
 }  // namespace preshape

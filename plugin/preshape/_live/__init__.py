@@ -1,0 +1,1 @@
+"""Live stages: describing, tracing and priming a module without leaving a trace."""

@@ -1,0 +1,116 @@
+"""The cache key of a live stage: named parts that can move its boundary, found without tracing."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._native import call
+from . import parallel
+from .describe import PLAIN, PROVENANCE, Describer, describe_tensor
+
+_BOOKKEEPING = frozenset(vars(nn.Module())) | PROVENANCE | {"_compiled_call_impl"}
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def modules_of(root: nn.Module) -> list[nn.Module]:
+    """Like Module.modules(), but several times faster, and with repeats."""
+    found, seen = [root], {id(root)}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
+
+
+def _context(device: torch.device) -> dict[str, str]:
+    kinds = sorted({device.type, "cpu"} - {"meta"})
+    return {
+        "autocast": str(
+            [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
+        ),
+        "gradient mode": str(torch.is_grad_enabled()),
+        "default dtype": str(torch.get_default_dtype()),
+    }
+
+
+class StageKey:
+    """Describes a stage in full only when a cheap check finds it in a state not met before."""
+
+    def __init__(self, index: int, count: int, device: torch.device) -> None:
+        self.describer = Describer()
+        self._place = f"stage {index} of {count}"
+        self._device = device
+        self._keys: dict[Any, dict[str, Any]] = {}
+        self._last: Any = None
+
+    def if_changed(self, module: nn.Module, training: bool) -> dict[str, Any] | None:
+        modules = modules_of(module)
+        context = _context(self._device)
+        state = (
+            training,
+            tuple(context.values()),
+            tuple([(id(item), item.training) for item in modules]),
+            tuple(
+                [
+                    (p.requires_grad, p.dtype)
+                    for item in modules
+                    for p in item._parameters.values()
+                    if p is not None
+                ]
+            ),
+        )
+        if state == self._last:
+            return None
+        self._last = state
+        if state not in self._keys:
+            parts = self._parts(modules) | context
+            parts["mode"] = f"{training}{[item.training for item in modules]}"
+            label = f"{self._place} ({type(parallel.unwrap(module)).__name__})"
+            self._keys[state] = {"label": label, "parts": parts}
+        return self._keys[state]
+
+    def _parts(self, modules: list[nn.Module]) -> dict[str, str]:
+        describer = self.describer
+        describer.forget_objects()
+        parts: defaultdict[str, list[str]] = defaultdict(list)
+        numbers = {id(module): number for number, module in enumerate(modules)}
+        sharded = parallel.sharded_parameters(modules)
+        tree, tensors, trainable = parts["module tree"], parts["parameters"], parts["trainability"]
+        for number, module in enumerate(modules):
+            kind = describer.namespace(type(module))
+            fields = module.__dict__
+            children = [(name, numbers.get(id(item))) for name, item in fields["_modules"].items()]
+            tree.append(f"{kind}{children}")
+            for name, parameter in fields["_parameters"].items():
+                if parameter is not None:
+                    if sharded and (id(module), name) in sharded:
+                        parameter = sharded[id(module), name].sharded_param
+                    tensors.append(f"{number}{name}{describe_tensor(parameter)}")
+                    trainable.append("1" if parameter.requires_grad else "0")
+            for name, buffer in fields["_buffers"].items():
+                parts["buffers"].append(f"{number}{name}{describer.value(buffer)}")
+            if parallel.is_replicator(module):
+                continue
+            for name in sorted(fields.keys() - _BOOKKEEPING):
+                value = fields[name]
+                text = repr(value) if type(value) in PLAIN else describer.value(value)
+                # A config that every layer holds is spelt out once.
+                values = parts[f"attribute {kind}.{name}"]
+                repeated = len(text) > 64 and values and values[0].endswith(text)
+                values.append(f"{number}" if repeated else f"{number}={text}")
+            for name in _HOOKS:
+                for hook in fields[name].values():
+                    parts["hooks"].append(f"{number}{name}{describer.value(hook)}")
+        describer.finish()
+        parts["sharding"] = parallel.describe(modules)
+        parts["device"] = [self._device.type]
+        parts["version of PyTorch"] = [torch.__version__]
+        parts["version of Python"] = [str(sys.version_info[:2])]
+        parts["version of preshape"] = [call("version")]
+        return {name: "\n".join(texts) for name, texts in (parts | describer.code).items()}

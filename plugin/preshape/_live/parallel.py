@@ -1,0 +1,198 @@
+"""FSDP2, DDP and tensor parallelism inside a stage. All use of FSDP's private state is here."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+from torch.distributed.utils import _apply_to_tensors
+from torch.nn.parallel import DistributedDataParallel
+
+from .._patches import Patches
+
+
+def is_replicator(module: nn.Module) -> bool:
+    return isinstance(module, DistributedDataParallel)
+
+
+def unwrap(module: nn.Module) -> nn.Module:
+    return module.module if is_replicator(module) else module
+
+
+def _states(modules: list[nn.Module]) -> dict[nn.Module, Any]:
+    return {item: item._get_fsdp_state() for item in modules if isinstance(item, FSDPModule)}
+
+
+def _groups(modules: list[nn.Module]) -> list[Any]:
+    groups: dict[int, Any] = {}
+    for state in _states(modules).values():
+        held = getattr(state, "_fsdp_param_groups", None)
+        for group in [state._fsdp_param_group] if held is None else held:
+            if group is not None:
+                groups[id(group)] = group
+    return list(groups.values())
+
+
+def sharded_parameters(modules: list[nn.Module]) -> dict[tuple[int, str], Any]:
+    """FSDP's record of each parameter that it manages, by module id and name."""
+    found = {}
+    for group in _groups(modules):
+        for record in group.fsdp_params:
+            info = record._module_info
+            owners = [info.module, *info.shared_modules]
+            for owner, name in zip(
+                owners, [info.param_name, *info.shared_param_names], strict=True
+            ):
+                found[id(owner), name] = record
+    return found
+
+
+def _unsharded_spec(record: Any) -> Any:
+    return getattr(record, "_unsharded_dtensor_spec", None) or getattr(record, "_tp_spec", None)
+
+
+def _meshes(modules: list[nn.Module]) -> list[Any]:
+    """The meshes over which the forward itself sees parameters spread."""
+    sharded = sharded_parameters(modules)
+    meshes: dict[int, Any] = {}
+    for module in modules:
+        for name, parameter in module._parameters.items():
+            if sharded and (id(module), name) in sharded:
+                spec = _unsharded_spec(sharded[id(module), name])
+                if spec is not None:
+                    meshes[id(spec.mesh)] = spec.mesh
+            elif type(parameter) is not nn.Parameter and isinstance(parameter, DTensor):
+                meshes[id(parameter.device_mesh)] = parameter.device_mesh
+    return list(meshes.values())
+
+
+def describe(modules: list[nn.Module]) -> list[str]:
+    # Uneven shards make a local output's size depend on the rank's place in the mesh.
+    places = {f"{mesh.shape}{mesh.get_coordinate()}" for mesh in _meshes(modules)}
+    policies = [
+        f"{policy.param_dtype}{policy.output_dtype}{policy.cast_forward_inputs}"
+        for policy in (state._mp_policy for state in _states(modules).values())
+    ]
+    return sorted(places) + policies
+
+
+def peer_groups(modules: list[nn.Module], training: bool) -> list[dist.ProcessGroup]:
+    """The groups in which a step of these modules runs collectives, in an order all ranks share."""
+    meshes = _meshes(modules) + [group.mesh_info.mesh for group in _groups(modules)]
+    groups = [group for mesh in meshes for group in mesh.get_all_groups()]
+    if training:
+        groups += [module.process_group for module in modules if is_replicator(module)]
+    named = {group.group_name: group for group in groups if group.size() > 1}
+    return [named[name] for name in sorted(named)]
+
+
+def refusal(modules: list[nn.Module]) -> str:
+    if any(isinstance(module, FullyShardedDataParallel) for module in modules):
+        return "it uses FullyShardedDataParallel, and only fully_shard is supported"
+    return ""
+
+
+def _cast(dtype: torch.dtype | None, value: Any) -> Any:
+    if dtype is None:
+        return value
+    return _apply_to_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+
+
+def _cast_inputs(policy: Any, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return _cast(policy.param_dtype if policy.cast_forward_inputs else None, (args, kwargs))
+
+
+def _cast_output(policy: Any, _module: nn.Module, _args: Any, output: Any) -> Any:
+    return _cast(policy.output_dtype, output)
+
+
+def _owner(hook: Any) -> Any:
+    method = inspect.unwrap(hook, stop=lambda function: hasattr(function, "__self__"))
+    return getattr(method, "__self__", None)
+
+
+def emulate_sharding(modules: list[nn.Module], empty: Callable[..., torch.Tensor]) -> None:
+    """Replaces FSDP by its casts over whole parameters made by `empty`. Needs a Snapshot."""
+    for module, state in _states(modules).items():
+        for hooks, cast in (
+            (module._forward_pre_hooks, _cast_inputs),
+            (module._forward_hooks, _cast_output),
+        ):
+            for number, hook in hooks.items():
+                if _owner(hook) is state:
+                    hooks[number] = partial(cast, state._mp_policy)
+    for group in _groups(modules):
+        for record in group.fsdp_params:
+            sharded = record.sharded_param
+            policy = getattr(record, "mp_policy", group.mp_policy)
+            dtype = (sharded.is_floating_point() and policy.param_dtype) or sharded.dtype
+            whole = empty(record._orig_size, dtype=dtype, device=group.device)
+            spec = _unsharded_spec(record)
+            if spec is not None and not getattr(record, "is_spmd_types", False):
+                whole = DTensor.from_local(
+                    whole, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride
+                )
+            record._setattr_on_modules(nn.Parameter(whole, sharded.requires_grad))
+
+
+def trained_parameters(modules: list[nn.Module]) -> list[torch.Tensor]:
+    """The tensors whose `.grad` an optimizer reads."""
+    sharded = sharded_parameters(modules)
+    found = {id(record.sharded_param): record.sharded_param for record in sharded.values()}
+    for module in modules:
+        for name, parameter in module._parameters.items():
+            if parameter is not None and (id(module), name) not in sharded:
+                found[id(parameter)] = parameter
+    return list(found.values())
+
+
+@contextmanager
+def gradients_set_aside(parameters: list[torch.Tensor]) -> Iterator[None]:
+    """Whatever happens to these gradients in the block is undone."""
+    saved = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, saved, strict=True):
+            parameter.grad = gradient
+
+
+def holds_unreduced_gradients(modules: list[nn.Module]) -> bool:
+    return any(
+        group._partial_reduce_output is not None
+        or getattr(record, "unsharded_accumulated_grad", None) is not None
+        or getattr(getattr(record, "_unsharded_param", None), "grad", None) is not None
+        for group in _groups(modules)
+        for record in group.fsdp_params
+    )
+
+
+@contextmanager
+def whole_iteration(modules: list[nn.Module]) -> Iterator[None]:
+    """Makes one forward and backward complete in itself, so that FSDP and DDP keep nothing."""
+    with Patches() as patches, ExitStack() as stack:
+        for group in _groups(modules):
+            for flag in ("reduce_grads", "all_reduce_grads", "reshard_after_backward"):
+                patches.set(group, flag, True)
+        for module, state in _states(modules).items():
+            stack.callback(module.reshard)
+            stack.callback(_set_last_backward, state, state._state_ctx.is_last_backward)
+        for state in _states(modules).values():
+            _set_last_backward(state, True)
+        for module in filter(is_replicator, modules):
+            stack.enter_context(module.no_sync())
+        yield
+
+
+def _set_last_backward(state: Any, value: bool) -> None:
+    state._state_ctx.is_last_backward = value

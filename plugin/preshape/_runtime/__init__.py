@@ -1,0 +1,1 @@
+"""The part that runs inside the schedules of torch.distributed.pipelining."""

@@ -1,0 +1,106 @@
+"""Sums the gradients of parameters that `stage_module` gave to several stages.
+
+It works whether or not preshape handles the schedule's start-up: without it they would drift apart.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._live.key import modules_of
+from ._live.parallel import gradients_set_aside, sharded_parameters
+from ._patches import Patches
+from ._runtime import adapters, hooks
+from ._tensors import dense
+
+
+@dataclass
+class _Tie:
+    stages: list[int]
+    # This rank's copies: stages on one rank usually share one tensor.
+    parameters: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+def install() -> None:
+    hooks.listen(_watch)
+
+
+def _watch(schedule: Any) -> None:
+    if "_preshape_tied" not in vars(schedule):
+        schedule._preshape_tied = True
+        schedule.step = partial(_step, schedule, schedule.step)
+
+
+def _ties(stages: list[Any]) -> list[_Tie]:
+    ties: dict[tuple[tuple[int, ...], int], _Tie] = {}
+    for stage in stages:
+        modules = modules_of(stage.submod)
+        for module in modules:
+            seen: list[tuple[int, ...]] = []
+            for name, users in vars(module).get("_preshape_tied", ()):
+                path, _, leaf = name.rpartition(".")
+                owner = module.get_submodule(path)
+                record = sharded_parameters(modules).get((id(owner), leaf))
+                parameter = getattr(owner, leaf) if record is None else record.sharded_param
+                tie = ties.setdefault((tuple(users), seen.count(tuple(users))), _Tie(users))
+                seen.append(tuple(users))
+                if parameter.requires_grad:
+                    tie.parameters[id(parameter)] = parameter
+    return [ties[key] for key in sorted(ties) if ties[key].parameters]
+
+
+def _step(schedule: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    stages = adapters.stages_of(schedule)
+    ties = _ties(stages) if schedule._has_backward else []
+    if not ties:
+        return step(*args, **kwargs)
+    parameters = [parameter for tie in ties for parameter in tie.parameters.values()]
+    divisors = [1]
+
+    def scale_others(scale: Callable[[int], None], divisor: int) -> None:
+        divisors[0] = divisor
+        with gradients_set_aside(parameters):
+            scale(divisor)
+
+    # Gradients from earlier steps have been summed already, so only this step's are exchanged.
+    with gradients_set_aside(parameters), Patches() as patches:
+        for stage in stages:
+            patches.set(stage, "scale_grads", partial(scale_others, stage.scale_grads))
+        result = step(*args, **kwargs)
+        totals = [_sum(tie, stages[0]) for tie in ties]
+    for tie, total in zip(ties, totals, strict=True):
+        for parameter in tie.parameters.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            _local(parameter.grad).add_(total).div_(divisors[0])
+    return result
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def _sum(tie: _Tie, stage: Any) -> torch.Tensor:
+    own = [
+        dense(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
+        for parameter in tie.parameters.values()
+    ]
+    mine = sum(own[1:], own[0])
+    ranks = sorted({adapters.global_rank(stage, index) for index in tie.stages})
+    parts = {rank: mine if rank == dist.get_rank() else torch.empty_like(mine) for rank in ranks}
+    operations = [
+        dist.P2POp(function, tensor, rank, stage.group)
+        for rank in ranks
+        if rank != dist.get_rank()
+        for function, tensor in ((dist.isend, mine), (dist.irecv, parts[rank]))
+    ]
+    for work in dist.batch_isend_irecv(operations) if operations else ():
+        work.wait()
+    # Every rank adds in the same order, so the copies stay equal to the last bit.
+    return sum((parts[rank] for rank in ranks[1:]), parts[ranks[0]])

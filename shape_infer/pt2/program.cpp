@@ -24,9 +24,18 @@ class ProgramReader {
     for (const Element spec : items(at(signature, "input_specs"))) add_input(spec);
     model_.facts = symbols_.facts(program_);
     model_.graph = reader_.read(graph_);
-    for (const ValueId input : model_.graph.inputs) {
-      const Value& value = model_.graph.values[input.index];
-      if (std::holds_alternative<TensorType>(value.recorded)) continue;
+    for (size_t input = 0; input < model_.roles.size(); ++input) {
+      Value& value = model_.graph.values[model_.graph.inputs[input].index];
+      if (auto* tensor = std::get_if<TensorType>(&value.recorded)) {
+        const auto found = stored_.find(model_.roles[input].name);
+        if (model_.roles[input].kind == Kind::kParameter && found != stored_.end()) {
+          tensor->requires_grad = found->second.requires_grad && is_differentiable(tensor->dtype);
+        }
+        for (const Expr& size : tensor->shape) {
+          if (!model_.facts.hint(size)) throw Error("the shape of a weight depends on data");
+        }
+        continue;
+      }
       const auto* unknown = std::get_if<Unknown>(&value.recorded);
       throw Error(cat("the input ", printable(value.name), " is not a supported tensor",
                       unknown == nullptr || unknown->reason.empty() ? "" : ": " + unknown->reason));

@@ -15,6 +15,8 @@ constexpr uint64_t kMaxJsonBytes = uint64_t{1} << 30;
 
 Model (*torchscript_reader)(const std::filesystem::path&) = nullptr;
 
+bool is_torchscript(const Archive& archive) { return archive.find("constants.pkl") != nullptr; }
+
 [[noreturn]] void fail(const Archive& archive, std::string_view cause) {
   throw Error(cat("cannot read ", printable(archive.path().string()), ": ", cause));
 }
@@ -61,7 +63,8 @@ void add_stored(const Archive& archive, std::string_view folder, const std::stri
                         *dtype,
                         plain_integers(at(*meta, "sizes")),
                         plain_integers(at(*meta, "strides")),
-                        integer_of(choice(at(*meta, "storage_offset")).second)};
+                        integer_of(choice(at(*meta, "storage_offset")).second),
+                        boolean_of(at(*meta, "requires_grad"))};
     // PyTorch files all the meta or fake weights of one dtype under a single empty member.
     const Archive::Member* member = archive.find(tensor.member);
     if (member == nullptr || member->size == 0) tensor.member.clear();
@@ -93,7 +96,7 @@ std::string program_text(const Archive& archive) {
 }
 
 Model read_model(const Archive& archive) {
-  if (torchscript_reader != nullptr && is_torchscript(archive)) {
+  if (reads_as_torchscript(archive)) {
     return torchscript_reader(archive.path());
   }
   const std::string text = program_text(archive);
@@ -107,7 +110,9 @@ Model read_model(const Archive& archive) {
 
 Model read_model(const std::filesystem::path& path) { return read_model(Archive(path)); }
 
-bool is_torchscript(const Archive& archive) { return archive.find("constants.pkl") != nullptr; }
+bool reads_as_torchscript(const Archive& archive) {
+  return torchscript_reader != nullptr && is_torchscript(archive);
+}
 
 bool set_torchscript_reader(Model (*read)(const std::filesystem::path&)) {
   torchscript_reader = read;

@@ -22,8 +22,8 @@ struct StoredTensor {
   std::vector<int64_t> strides;
   /// In elements.
   int64_t offset = 0;
-
-  bool operator==(const StoredTensor&) const = default;
+  /// When the archive was saved, which may be after the parameter was frozen.
+  bool requires_grad = false;
 };
 /// By InputRole::name.
 using StoredTensors = std::map<std::string, StoredTensor, std::less<>>;
@@ -43,7 +43,8 @@ Model parse_program(const std::string& text, const StoredTensors& stored);
 Model read_model(const Archive& archive);
 Model read_model(const std::filesystem::path& path);
 
-bool is_torchscript(const Archive& archive);
+/// Whether this is a TorchScript archive and a reader for those is set.
+bool reads_as_torchscript(const Archive& archive);
 /// For a target that links LibTorch; it may be called from a static initialiser. Returns true.
 bool set_torchscript_reader(Model (*read)(const std::filesystem::path& path));
 

@@ -53,12 +53,14 @@ void Facts::declare(const std::string& name, Range range, std::optional<int64_t>
   if (hint) hints_[name] = *hint;
 }
 
+std::optional<int64_t> Facts::traced(std::string_view symbol) const {
+  const auto found = hints_.find(symbol);
+  return found == hints_.end() ? std::nullopt : std::optional(found->second);
+}
+
 std::optional<int64_t> Facts::hint(const Expr& value) const {
   if (value.constant()) return value.constant();
-  if (const auto name = value.as_symbol()) {
-    const auto found = hints_.find(*name);
-    if (found != hints_.end()) return found->second;
-  }
+  if (const auto known = traced(value.as_symbol().value_or(""))) return known;
   return at_hints(value.substitute(solved_), hints_);
 }
 

@@ -33,6 +33,8 @@ class Facts {
   /// The value at trace time; absent if a symbol has no hint.
   std::optional<int64_t> hint(const Expr& value) const;
   std::optional<bool> hint(const Condition& condition) const;
+  /// The hint that `symbol` was declared with, whatever has been assumed about it since.
+  std::optional<int64_t> traced(std::string_view symbol) const;
 
   /// Takes `condition` as true from now on. Unless it follows from the facts, it joins assumed().
   void assume(const Condition& condition);

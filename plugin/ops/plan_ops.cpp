@@ -1,0 +1,125 @@
+// Planning, for preshape.plan and preshape.stage_module. Plans pass as JSON text.
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "plugin/ops/library.h"
+#include "shape_infer/cut/partition.h"
+#include "shape_infer/cut/planner.h"
+#include "shape_infer/plan/show.h"
+#include "shape_infer/pt2/reader.h"
+#include "shape_infer/support/files.h"
+#include "shape_infer/support/text.h"
+
+namespace preshape::ops {
+namespace {
+
+Plan read(const std::string& plan) { return plan_from_json(Json::parse(plan)); }
+
+/// {"split": [...], "stages": N, "rules_only": false}; each field may be absent or null.
+PlanRequest read_request(const std::string& text) {
+  const Json json = Json::parse(text);
+  PlanRequest request;
+  for (const auto& [name, value] : json.object()) {
+    if (value.is_null()) continue;
+    if (name == "split") {
+      for (const Json& item : value.array()) request.split.emplace_back(trim(item.string()));
+    } else if (name == "stages") {
+      request.stages = value.integer();
+    } else if (name == "rules_only") {
+      request.rules_only = value.boolean();
+    } else {
+      throw Error(cat("a request has no field \"", printable(name), '"'));
+    }
+  }
+  return request;
+}
+
+std::string plan_files(const std::vector<std::string>& paths, const std::string& request) {
+  std::vector<std::filesystem::path> files;
+  files.reserve(paths.size());
+  for (const std::string& path : paths) files.push_back(expand_home(path));
+  return to_json(preshape::plan_files(files, read_request(request), Cache(default_cache_folder())))
+      .pretty();
+}
+
+std::string plan_program(const std::string& program, const std::string& request) {
+  const Cache cache(default_cache_folder());
+  return to_json(preshape::plan_program(program, read_request(request), cache)).pretty();
+}
+
+std::string plan_load(const std::string& path) {
+  return to_json(load_plan(expand_home(path))).pretty();
+}
+
+std::string plan_parse(const std::string& plan) { return to_json(read(plan)).pretty(); }
+
+void plan_save(const std::string& plan, const std::string& path) {
+  write_file(expand_home(path), plan);
+}
+
+std::string plan_table(const std::string& plan) { return preshape::plan_table(read(plan)); }
+
+std::string plan_boundaries(const std::string& text, const std::string& shapes) {
+  const Plan plan = read(text);
+  const Json list = Json::parse(shapes);
+  std::vector<std::vector<int64_t>> sizes;
+  for (const Json& shape : list.array()) sizes.push_back(shape.integers());
+  return bound_plan_json(plan, plan.bind(sizes)).at("boundaries").dump();
+}
+
+Json::Array tied_in(const Plan& plan, const Stage& stage, int64_t index) {
+  Json::Array tied;
+  for (const TiedParameter& parameter : plan.tied) {
+    if (std::ranges::count(parameter.stages, index) == 0) continue;
+    const auto found =
+        std::ranges::find_first_of(stage.weights, parameter.names, {}, &StageWeight::name);
+    if (found == stage.weights.end()) {
+      throw Error(cat("the plan ties ", printable(parameter.names[0]), " to stage ", index,
+                      ", which does not use it"));
+    }
+    tied.emplace_back(Json::Array{found->name, Json::array_of(parameter.stages)});
+  }
+  return tied;
+}
+
+/// One Stage of partition(), with values by name.
+std::string plan_stage(const std::string& program, const std::string& text, int64_t index) {
+  const Plan plan = read(text);
+  if (index < 0 || static_cast<size_t>(index) >= plan.stages.size()) {
+    throw Error(cat("there is no stage ", index, ": the plan has ", plan.stages.size()));
+  }
+  const Model model = parse_program(program, {});
+  const Stage stage = partition(model, plan)[index];
+  const auto name = [&model](ValueId value) { return model.graph.values[value.index].name; };
+  const auto names = [&name](const std::vector<ValueId>& values) {
+    Json::Array list;
+    for (const ValueId value : values) list.emplace_back(name(value));
+    return list;
+  };
+  Json::Object weights;
+  for (const StageWeight& weight : stage.weights) {
+    weights.emplace_back(name(model.graph.inputs[weight.input]), weight.name);
+  }
+  Json::Object sizes;
+  for (const auto& [value, size] : stage.sizes) sizes.emplace_back(name(value), size.str());
+  Json json;
+  json.set("received", names(stage.received)).set("written", names(stage.written));
+  json.set("weights", std::move(weights)).set("sizes", std::move(sizes));
+  json.set("nodes", Json::array_of(stage.nodes)).set("sent", names(stage.sent));
+  return json.set("tied", tied_in(plan, stage, index)).dump();
+}
+
+}  // namespace
+
+PRESHAPE_OP(plan_files, "(str[] paths, str request) -> str")
+PRESHAPE_OP(plan_program, "(str program, str request) -> str")
+PRESHAPE_OP(plan_load, "(str path) -> str")
+PRESHAPE_OP(plan_parse, "(str plan) -> str")
+PRESHAPE_OP(plan_save, "(str plan, str path) -> ()")
+PRESHAPE_OP(plan_table, "(str plan) -> str")
+PRESHAPE_OP(plan_boundaries, "(str plan, str shapes) -> str")
+PRESHAPE_OP(plan_stage, "(str program, str plan, int index) -> str")
+
+}  // namespace preshape::ops

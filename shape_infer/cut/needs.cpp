@@ -1,0 +1,132 @@
+#include "shape_infer/cut/needs.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "shape_infer/support/error.h"
+#include "shape_infer/support/text.h"
+
+namespace preshape {
+namespace {
+
+std::string_view owner(std::string_view name) {
+  const size_t dot = name.rfind('.');
+  return name.substr(0, dot == std::string_view::npos ? 0 : dot);
+}
+
+/// The tracer uses one name of a tied parameter everywhere, and leaves the others unused. This
+/// finds the name that the module of `user` has for it, which works for meta weights too.
+std::string local_name(const Flow& flow, ValueId weight, const Node* user) {
+  const Model& model = flow.model();
+  const InputRole& role = model.roles[flow.life(weight).input];
+  if (user == nullptr || role.kind != InputRole::Kind::kParameter) return role.name;
+  const std::string& module = model.scopes[user->scope].module;
+  if (owner(role.name) == module) return role.name;
+  const auto& type = std::get<TensorType>(model.graph.values[weight.index].recorded);
+  for (size_t input = 0; input < model.roles.size(); ++input) {
+    const InputRole& other = model.roles[input];
+    const ValueId value = model.graph.inputs[input];
+    if (flow.life(value).used || other.kind != role.kind || other.storage != role.storage ||
+        owner(other.name) != module) {
+      continue;
+    }
+    const auto& other_type = std::get<TensorType>(model.graph.values[value.index].recorded);
+    if (other_type.dtype == type.dtype &&
+        std::ranges::equal(other_type.shape, type.shape, &Expr::same)) {
+      return other.name;
+    }
+  }
+  return role.name;
+}
+
+}  // namespace
+
+std::vector<ValueId> user_inputs(const Model& model) {
+  std::vector<ValueId> inputs;
+  for (size_t i = 0; i < model.roles.size(); ++i) {
+    if (model.roles[i].kind == InputRole::Kind::kUser) inputs.push_back(model.graph.inputs[i]);
+  }
+  return inputs;
+}
+
+void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Stage& stage) {
+  const Graph& graph = flow.model().graph;
+  std::unordered_set<uint32_t> present;
+  for (const ValueId value : stage.received) {
+    present.insert(value.index);
+    if (begin > 0 && flow.effects().last_write(value) >= begin) stage.written.push_back(value);
+  }
+  const auto need = [&](ValueId value, const Node* user) {
+    const Flow::Life& life = flow.life(value);
+    if (life.born > begin || !present.insert(value.index).second) return;
+    if (life.carry == Carry::kHold) {
+      stage.weights.push_back({life.input, local_name(flow, value, user)});
+    } else if (life.carry == Carry::kRebuild) {
+      const auto& size = std::get<Expr>(flow.inference().types[value.index]);
+      stage.sizes.push_back({value, flow.inference().facts.simplify(size)});
+    } else if (life.carry == Carry::kRecompute) {
+      stage.nodes.push_back(life.born - 1);
+    } else {
+      throw Error(cat("it needs ", printable(graph.values[value.index].name),
+                      ", which the boundary before it lacks"));
+    }
+  };
+  for (uint32_t index = begin; index < end; ++index) {
+    if (!is_annotation(graph.nodes[index])) stage.nodes.push_back(index);
+  }
+  for (uint32_t index = flow.end(); index < graph.nodes.size(); ++index) {
+    if (begin <= flow.place(index) && flow.place(index) < end) stage.nodes.push_back(index);
+  }
+  for (const ValueId value : stage.sent) need(value, nullptr);
+  if (end == flow.end()) {
+    for (const Argument& output : graph.outputs) {
+      for_each_value(output, [&](ValueId value) { need(value, nullptr); });
+    }
+  }
+  // The list grows as recomputed nodes join it.
+  for (size_t next = 0; next < stage.nodes.size();) {
+    const Node& node = graph.nodes[stage.nodes[next++]];
+    for_each_value(node, [&](ValueId value) { need(value, &node); });
+  }
+  std::ranges::sort(stage.nodes);
+  stage.nodes.erase(std::unique(stage.nodes.begin(), stage.nodes.end()), stage.nodes.end());
+  std::ranges::sort(stage.weights, {}, &StageWeight::input);
+}
+
+std::set<std::string> rebuild_sizes(const Flow& flow, Stage& stage) {
+  std::vector<std::pair<Expr, Expr>> dims;
+  for (size_t i = 0; i < stage.received.size(); ++i) {
+    const Shape shape = flow.spec(stage.received[i], 0).shape;
+    for (size_t dim = 0; dim < shape.size(); ++dim) {
+      if (!shape[dim].constant()) dims.emplace_back(shape[dim], Expr::symbol(size_symbol(i, dim)));
+    }
+  }
+  std::ranges::stable_sort(dims, {}, [](const auto& dim) { return dim.first.weight(); });
+  Substitution solved;
+  const auto open_symbols = [&solved](const Expr& size) {
+    std::set<std::string> names;
+    size.collect_symbols(names);
+    std::erase_if(names, [&solved](const std::string& name) { return solved.contains(name); });
+    return names;
+  };
+  for (size_t known = SIZE_MAX; known != solved.size();) {
+    known = solved.size();
+    for (const auto& [size, symbol] : dims) {
+      const std::set<std::string> open = open_symbols(size);
+      const auto value = open.size() == 1 ? solve(size, *open.begin(), symbol) : std::nullopt;
+      if (value) solved[*open.begin()] = value->substitute(solved);
+    }
+  }
+  std::set<std::string> missing;
+  std::vector<StageSize> sizes = stage.sizes;
+  for (auto& [value, size] : sizes) {
+    const auto same = std::ranges::find_if(
+        dims, [&wanted = size](const auto& dim) { return dim.first.same(wanted); });
+    if (same == dims.end()) missing.merge(open_symbols(size));
+    size = same == dims.end() ? size.substitute(solved) : same->second;
+  }
+  if (missing.empty()) stage.sizes = std::move(sizes);
+  return missing;
+}
+
+}  // namespace preshape

@@ -146,7 +146,7 @@ def _size(graph: fx.Graph, formula: str, received: list[fx.Node]) -> Any:
 
     names = {"__builtins__": {}, "min": add(torch.sym_min), "max": add(torch.sym_max)}
     for symbol, tensor, dim in re.findall(r"(in(\d+)_(\d+))", formula):
-        names[symbol] = add(aten.sym_size.int)(received[int(tensor)], int(dim))
+        names[symbol] = add(aten.sym_size.int)(tracer.proxy(received[int(tensor)]), int(dim))
     size = eval(formula, names)
     return size.node if isinstance(size, fx.Proxy) else size
 

@@ -1,10 +1,7 @@
 # Defines preshape::torch from pip's or conda's PyTorch, or from a LibTorch download.
 # find_package(Torch) is avoided: with a CUDA build it demands the CUDA Toolkit even for CPU code.
-if(TARGET preshape::torch)
-  return()
-endif()
-
-set(PRESHAPE_TORCH_ROOT "" CACHE PATH "The folder that holds LibTorch's include/ and lib/")
+set(PRESHAPE_TORCH_ROOT "${PRESHAPE_TORCH_ROOT}" CACHE PATH
+    "The folder that holds LibTorch's include/ and lib/")
 if(NOT PRESHAPE_TORCH_ROOT)
   find_package(Python COMPONENTS Interpreter QUIET)
   if(Python_FOUND)
@@ -21,7 +18,14 @@ if(NOT PRESHAPE_TORCH_CPU)
 endif()
 get_filename_component(PRESHAPE_TORCH_LIB "${PRESHAPE_TORCH_CPU}" DIRECTORY)
 get_filename_component(PRESHAPE_TORCH_INCLUDE "${PRESHAPE_TORCH_LIB}/../include" ABSOLUTE)
+file(STRINGS "${PRESHAPE_TORCH_INCLUDE}/torch/headeronly/version.h" PRESHAPE_TORCH_VERSION
+     REGEX "define TORCH_VERSION_M(AJ|IN)OR")
+string(REGEX MATCHALL "[0-9]+" PRESHAPE_TORCH_VERSION "${PRESHAPE_TORCH_VERSION}")
+list(JOIN PRESHAPE_TORCH_VERSION . PRESHAPE_TORCH_VERSION)
 
+if(TARGET preshape::torch)
+  return()
+endif()
 add_library(preshape::torch INTERFACE IMPORTED)
 target_include_directories(preshape::torch INTERFACE
   "${PRESHAPE_TORCH_INCLUDE}" "${PRESHAPE_TORCH_INCLUDE}/torch/csrc/api/include")

@@ -12,3 +12,14 @@ endfunction()
 
 preshape_suite(shape_infer_tests shape_infer preshape_shape_infer)
 preshape_suite(protocol_tests pp/protocol preshape_protocol)
+
+if(TARGET preshape_pp)
+  add_executable(pp_tests pp/pipeline_test.cpp)
+  target_link_libraries(pp_tests PRIVATE preshape_cuda GTest::gmock GTest::gtest_main)
+  target_compile_options(pp_tests PRIVATE -O0)
+  # Loading LibTorch takes longer than most of these tests, so each kind runs as one program.
+  add_test(NAME pipeline_on_gloo COMMAND pp_tests --gtest_filter=-Nccl/*)
+  add_test(NAME pipeline_on_nccl COMMAND pp_tests --gtest_filter=Nccl/*)
+  set_tests_properties(pipeline_on_gloo pipeline_on_nccl PROPERTIES TIMEOUT 900)
+  set_tests_properties(pipeline_on_nccl PROPERTIES LABELS gpu SKIP_REGULAR_EXPRESSION "no GPU for NCCL")
+endif()

@@ -1,0 +1,256 @@
+#include "pp/group.h"
+
+#include <charconv>
+#include <cstdlib>
+#include <map>
+#include <numeric>
+#include <random>
+#include <thread>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "pp/protocol/channel.h"
+#include "pp/tensors.h"
+#include "shape_infer/support/error.h"
+#include "shape_infer/support/log.h"
+#include "shape_infer/support/text.h"
+
+namespace preshape::pp {
+namespace {
+
+using std::chrono::milliseconds;
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::seconds kLinger(2);
+constexpr const char* kDepartures = "preshape/departures";
+
+struct StoreLost : Error {
+  using Error::Error;
+};
+
+std::string launch_variable(const char* name) {
+  const char* value = std::getenv(name);
+  if (value != nullptr && *value != '\0') return value;
+  throw Error(cat(name, " is not set; start the trainer with torchrun --no-python"));
+}
+
+int launch_number(const char* name, int min, int max) {
+  const std::string text = launch_variable(name);
+  int value = 0;
+  const auto [end, code] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (code == std::errc() && *end == '\0' && value >= min && value <= max) return value;
+  throw Error(cat(name, " must be from ", min, " to ", max, ", but is \"", printable(text), '"'));
+}
+
+StoreReply perform(c10d::Store& store, const StoreCall& call, milliseconds timeout) {
+  using Op = StoreCall::Op;
+  const std::vector<uint8_t> value(call.value.begin(), call.value.end());
+  switch (call.op) {
+    case Op::kSet:
+      store.set(call.key, value);
+      return std::nullopt;
+    case Op::kAppend:
+      store.append(call.key, value);
+      return std::nullopt;
+    case Op::kIncrement:
+      return cat(store.add(call.key, 1));
+    case Op::kDelete:
+      store.deleteKey(call.key);
+      return std::nullopt;
+    case Op::kSleep:
+      std::this_thread::sleep_for(std::chrono::microseconds(std::stoll(call.value)));
+      return std::nullopt;
+    case Op::kWait:
+      try {
+        store.wait({call.key}, timeout);
+      } catch (const std::exception&) {
+        // Stores differ in what a time-out throws. If the Store is lost, the check throws too.
+        if (!store.check({call.key})) return std::nullopt;
+      }
+      break;
+    case Op::kPeek:
+      if (!store.check({call.key})) return std::nullopt;
+  }
+  const std::vector<uint8_t> found = store.get(call.key);
+  return std::string(found.begin(), found.end());
+}
+
+std::vector<int64_t> all_ranks(int size) {
+  std::vector<int64_t> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+}  // namespace
+
+struct Group::State {
+  State(c10::intrusive_ptr<c10d::Store> store, int rank, int size,
+        std::unique_ptr<Transport> transport, milliseconds timeout)
+      : store(std::move(store)),
+        rank(rank),
+        size(size),
+        transport(std::move(transport)),
+        timeout(timeout),
+        channel(all_ranks(size), rank, std::chrono::duration<double>(timeout).count()) {}
+
+  void drive() {
+    StoreReply reply;
+    while (const std::optional<StoreCall> call = channel.next(reply)) {
+      try {
+        reply = perform(*store, *call, timeout);
+      } catch (const std::exception& error) {
+        throw StoreLost(cat("lost the Store", on_first_rank ? ", which rank 0 hosts: " : ": ",
+                            message_of(error)));
+      }
+    }
+  }
+
+  Completion start(const at::Tensor& bytes, int peer, bool send) {
+    const auto failure = [peer, send](const std::exception& error) {
+      return Error(cat(send ? "cannot send to rank " : "cannot receive from rank ", peer,
+                       ", which is dead or stalled: ", message_of(error)));
+    };
+    c10d::Backend& link = *links.at({peer, send});
+    std::vector<at::Tensor> tensors = {bytes};
+    ++transfers;
+    try {
+      return [failure, work = send ? link.send(tensors, 1, 0) : link.recv(tensors, 0, 0)] {
+        try {
+          // The back end has the time-out. Passing one here would make NCCL block the host.
+          if (!work->wait()) throw Error("the transfer was aborted");
+        } catch (const std::exception& error) {
+          throw failure(error);
+        }
+      };
+    } catch (const std::exception& error) {
+      throw failure(error);
+    }
+  }
+
+  c10::intrusive_ptr<c10d::Store> store;
+  int rank;
+  int size;
+  std::unique_ptr<Transport> transport;
+  milliseconds timeout;
+  Channel channel;
+  /// Whether the Store ends with rank 0's process.
+  bool on_first_rank = false;
+  /// Chosen by rank 0, so that no link meets the addresses that an earlier attempt left.
+  std::string epoch;
+  std::map<std::pair<int64_t, bool>, c10::intrusive_ptr<c10d::Backend>> links;
+  int64_t transfers = 0;
+  std::string failure;
+};
+
+Group::Group(std::unique_ptr<Transport> transport, milliseconds timeout) {
+  const int size = launch_number("WORLD_SIZE", 1, 1 << 20);
+  const int rank = launch_number("RANK", 0, size - 1);
+  const std::string host = launch_variable("MASTER_ADDR");
+  const char* agent = std::getenv("TORCHELASTIC_USE_AGENT_STORE");
+  const bool on_first_rank = agent == nullptr || std::string_view(agent) != "True";
+  c10d::TCPStoreOptions options;
+  options.port = launch_number("MASTER_PORT", 1, 65535);
+  options.isServer = on_first_rank && rank == 0;
+  options.waitWorkers = false;
+  options.multiTenant = true;
+  options.timeout = timeout;
+  try {
+    state_ = std::make_unique<State>(c10::make_intrusive<c10d::TCPStore>(host, options), rank, size,
+                                     std::move(transport), timeout);
+  } catch (const std::exception& error) {
+    throw Error(cat("cannot open the Store of ", on_first_rank ? "rank 0" : "the launcher", " at ",
+                    printable(host), ':', options.port, ": ", message_of(error)));
+  }
+  state_->on_first_rank = on_first_rank;
+}
+
+Group::Group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
+             std::unique_ptr<Transport> transport, milliseconds timeout)
+    : state_(std::make_unique<State>(store, rank, size, std::move(transport), timeout)) {}
+
+// Rank 0 keeps the Store up for a moment, since its peers may not yet have read the last exchange.
+Group::~Group() {
+  try {
+    for (const auto& link : state_->links) link.second->shutdown();
+    if (!state_->on_first_rank) return;
+    const auto deadline = Clock::now() + kLinger;
+    int64_t departed = state_->store->add(kDepartures, 1);
+    while (state_->rank == 0 && departed < state_->size && Clock::now() < deadline) {
+      std::this_thread::sleep_for(milliseconds(5));
+      departed = state_->store->add(kDepartures, 0);
+    }
+  } catch (const std::exception& error) {
+    log::debug(error.what());
+  }
+}
+
+int Group::rank() const { return state_->rank; }
+int Group::size() const { return state_->size; }
+Transport& Group::transport() const { return *state_->transport; }
+int64_t Group::transfers() const { return state_->transfers; }
+
+std::vector<std::string> Group::exchange(const std::string& message, const std::string& phase) {
+  const bool first = state_->epoch.empty();
+  state_->channel.begin(first ? cat(std::random_device()(), ' ', message) : message, phase);
+  state_->drive();
+  std::vector<std::string> messages = state_->channel.messages();
+  if (first) {
+    state_->epoch = messages[0].substr(0, messages[0].find(' '));
+    for (std::string& text : messages) text.erase(0, text.find(' ') + 1);
+  }
+  return messages;
+}
+
+void Group::connect(const std::vector<Transfer>& links) {
+  for (const auto& [peer, send] : links) {
+    if (state_->links.contains({peer, send})) continue;
+    const std::string name =
+        cat("link from rank ", send ? rank() : peer, " to rank ", send ? peer : rank());
+    const c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::PrefixStore>(
+        cat("preshape/", state_->epoch, '/', name), state_->store);
+    try {
+      state_->links.emplace(std::pair(peer, send),
+                            transport().open({store, send ? 0 : 1, state_->timeout, name}));
+    } catch (const std::exception& error) {
+      throw Error(cat("cannot connect to rank ", peer, ": ", message_of(error)));
+    }
+  }
+}
+
+Completion Group::send(const at::Tensor& bytes, int peer) {
+  return state_->start(bytes, peer, true);
+}
+
+Completion Group::receive(const at::Tensor& bytes, int peer) {
+  return state_->start(bytes, peer, false);
+}
+
+void Group::check_links() const {
+  if (!state_->failure.empty()) throw Error(state_->failure);
+  for (const auto& [link, backend] : state_->links) {
+    if (const std::string fault = transport().fault(*backend); !fault.empty()) {
+      throw Error(cat("the link ", link.second ? "to" : "from", " rank ", link.first, ' ', fault));
+    }
+  }
+}
+
+std::string Group::abort(const std::string& reason) {
+  if (!state_->failure.empty()) return state_->failure;
+  state_->failure = reason;
+  try {
+    state_->channel.begin_check();
+    state_->drive();
+    state_->channel.begin_abort(reason);
+    state_->drive();
+  } catch (const StoreLost& lost) {
+    log::debug(lost.what());
+  } catch (const Error& earlier) {
+    state_->failure = earlier.what();
+  }
+  for (const auto& link : state_->links) link.second->abort();
+  state_->links.clear();
+  return state_->failure;
+}
+
+}  // namespace preshape::pp

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+#include "pp/protocol/agreement.h"
+#include "pp/tensors.h"
+
+namespace preshape::pp {
+
+/// One rank's part of a model. pp/archive_stage.h and pp/script_stage.h make one; for any other
+/// callable, fill in `forward`, the tensors and `plan`.
+struct Stage {
+  /// Takes what the stage before returned, and the microbatch's inputs on this rank.
+  std::function<Tensors(const Tensors& received, const Tensors& inputs)> forward;
+  /// By the names that the plan uses for tied parameters. The trainer updates them in place.
+  std::map<std::string, at::Tensor> parameters;
+  /// What `forward` may change, and the warm-up round must therefore restore.
+  Tensors buffers;
+  /// The whole pipeline's plan. Without one, PRESHAPE_PLAN is used, and else `trace`.
+  std::optional<Plan> plan;
+
+  /// Optional: infers the stage's outputs without running it, as make_case takes them. Results are
+  /// cached under `key`. An exception makes every rank fall back to the warm-up round.
+  std::function<Json(const TraceRequest& request)> trace;
+  std::function<CacheKey()> key;
+};
+
+struct Microbatch {
+  /// May be empty on a rank whose stage takes no input of the model.
+  Tensors inputs;
+  /// Needed on the last rank, for training.
+  at::Tensor target;
+};
+
+}  // namespace preshape::pp

@@ -1,0 +1,118 @@
+"""The C++ example with and without the flag, against PyTorch's Schedule1F1B on the same model."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from examples.cpp.export_gpt2 import export, small_gpt2
+
+TOOLS = Path(sys.executable).parent
+TRAIN = Path(__file__).parents[2] / "build" / "dev" / "bin" / "train"
+TORCHRUN = [TOOLS / "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+WIDTH, LAYERS, BATCH, LENGTH, MICROBATCHES, STEPS = 512, 4, 2, 256, 2, 7
+
+
+def python_rank(report: Path) -> None:
+    """One rank of the peer: transformers' own modules, cut where the plan cuts them."""
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    model = small_gpt2(WIDTH, LAYERS)
+    body, half = model.transformer, LAYERS // 2
+
+    class Part(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            ends = [body.wte, body.wpe] if rank == 0 else [body.ln_f, model.lm_head]
+            self.ends = torch.nn.ModuleList(ends)
+            self.blocks = torch.nn.Sequential(*body.h[rank * half : (rank + 1) * half])
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            if rank == 0:
+                return self.blocks(body.wte(x) + body.wpe(torch.arange(x.shape[1])))
+            return model.lm_head(body.ln_f(self.blocks(x)))
+
+    def loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten())
+
+    part = Part()
+    schedule = Schedule1F1B(PipelineStage(part, rank, 2, torch.device("cpu")), MICROBATCHES, loss)
+    optimizer = torch.optim.SGD(part.parameters(), lr=1e-3)
+    tokens = torch.arange(MICROBATCHES * BATCH * LENGTH).view(-1, LENGTH) * 7
+    with (report / f"rank{rank}.jsonl").open("w") as file:
+        for _ in range(STEPS):
+            start = time.time()
+            schedule.step(tokens % 97) if rank == 0 else schedule.step(target=(tokens + 7) % 97)
+            dist.all_reduce(body.wte.weight.grad)
+            print(json.dumps({"start": start, "seconds": time.time() - start}), file=file)
+            optimizer.step()
+            optimizer.zero_grad()
+    dist.destroy_process_group()
+
+
+def run(command: list[object], **variables: str) -> None:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | variables
+    result = subprocess.run(list(map(str, command)), env=environment, capture_output=True)
+    if result.returncode:
+        sys.exit(result.stderr.decode())
+
+
+def step_times(report: Path) -> dict[str, float]:
+    """As `preshape time` does: from the last rank's entry to the last rank's exit."""
+    ranks = [map(json.loads, file.read_text().splitlines()) for file in report.iterdir()]
+    times = [
+        max(r["start"] + r["seconds"] for r in step) - max(r["start"] for r in step)
+        for step in zip(*ranks, strict=True)
+    ]
+    return {"first": times[0], "steady": statistics.median(times[1:])}
+
+
+def compare(folder: Path, runs: int) -> None:
+    archive, plan = folder / "gpt2.pt2", folder / "plan.json"
+    export(small_gpt2(WIDTH, LAYERS), archive)
+    run([TOOLS / "preshape", "plan", archive, "--split", f"transformer.h.{LAYERS // 2}", "-o", plan])
+    train = [*TORCHRUN, "--no-python", TRAIN, "--model", archive, "--plan", plan, "--steps", STEPS]
+    train += ["--batch", BATCH, "--lengths", LENGTH, "--microbatches", MICROBATCHES]
+    commands = {
+        "C++, serial round": train,
+        "C++, --preshape": [*train, "--preshape"],
+        "Python, Schedule1F1B": [*TORCHRUN, "-m", "tools.bench.cpp_pipeline", "--rank"],
+    }
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
+    for index in range(runs):
+        for name in list(commands)[:: 1 if index % 2 else -1]:
+            report = tempfile.mkdtemp(dir=folder)
+            run(commands[name], PRESHAPE="0", PRESHAPE_REPORT=report)
+            results[name].append(step_times(Path(report)))
+
+    print(f"2 ranks, GPT-2 of {LAYERS} layers and width {WIDTH}; medians of {runs} paired runs")
+    for step in ("first", "steady"):
+        ours = [times[step] for times in results["C++, --preshape"]]
+        for name, each in results.items():
+            seconds = [times[step] for times in each]
+            ratios = sorted(theirs / own for theirs, own in zip(seconds, ours, strict=True))
+            print(
+                f"{step:6} step  {name:20} {statistics.median(seconds):6.3f} s  "
+                f"{statistics.median(ratios):.2f}x the flag's ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.rank:
+        python_rank(Path(os.environ["PRESHAPE_REPORT"]))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            compare(Path(scratch), args.runs)

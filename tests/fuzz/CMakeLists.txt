@@ -1,0 +1,10 @@
+# Compiled in every build, so that they are linted and never rot; linked only with libFuzzer.
+foreach(name archive expression plan)
+  add_library(${name}_fuzzer_code OBJECT ${name}_fuzzer.cpp)
+  target_link_libraries(${name}_fuzzer_code PUBLIC preshape_shape_infer)
+  if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
+    add_executable(${name}_fuzzer)
+    target_link_libraries(${name}_fuzzer PRIVATE ${name}_fuzzer_code)
+    target_link_options(${name}_fuzzer PRIVATE -fsanitize=fuzzer)
+  endif()
+endforeach()

@@ -1,0 +1,6 @@
+if(NOT PRESHAPE_BUILD_BENCHMARKS)
+  return()
+endif()
+add_executable(evaluate_bench evaluate_bench.cpp)
+target_link_libraries(evaluate_bench PRIVATE preshape_shape_infer benchmark::benchmark)
+add_executable(measure_process measure_process.cpp)

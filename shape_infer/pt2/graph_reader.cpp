@@ -9,12 +9,14 @@ namespace preshape::pt2 {
 namespace {
 
 constexpr size_t kMaxModuleDepth = 256;
-constexpr size_t kMaxModuleName = 4096;
+constexpr size_t kMaxModuleName = 16384;
 constexpr size_t npos = std::string_view::npos;
 
 /// The name in "key,name,class". Commas inside parentheses belong to a field.
 std::string module_name(std::string_view entry) {
-  if (entry.size() > 4 * kMaxModuleName) throw Error("a module's name is too long");
+  if (entry.size() > kMaxModuleName) {
+    throw Error(cat("a module's name is longer than ", kMaxModuleName, " bytes"));
+  }
   size_t start = 0;
   for (int depth = 0; start < entry.size() && (entry[start] != ',' || depth > 0); ++start) {
     depth += entry[start] == '(' ? 1 : entry[start] == ')' ? -1 : 0;

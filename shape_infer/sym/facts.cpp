@@ -77,7 +77,7 @@ bool Facts::proves_nonnegative(const Expr& value, int effort) const {
   for (const Expr& known : nonnegative_) {
     if (interval(value - known, ranges_).min >= 0) return true;
   }
-  if (effort == 0 || value.terms().size() < 2) return false;
+  if (effort == 0 || value.weight() == 1) return false;
   const auto proves = [&](const Expr& bound) { return proves_nonnegative(bound, effort - 1); };
   for (const Term& term : value.terms()) {
     // The term is `factor * atom`; put a bound on the atom in its place.

@@ -11,8 +11,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 /// Every later release must open this file, so it is never edited.
-const std::filesystem::path kFrozen =
-    std::filesystem::path(__FILE__).replace_filename("version_1.json");
+const std::filesystem::path kFrozen = FROZEN_PLAN;
 
 Plan edited(const std::string& from, const std::string& to) {
   std::string text = read_file(kFrozen, 1 << 20);

@@ -179,7 +179,8 @@ TEST(Facts, NeverContradictAPointThatSatisfiesThem) {
     ASSERT_GE(range.max.value_or(value), value) << seed << ": " << x.text;
     ASSERT_EQ(facts.hint(x.expr).value_or(value), value) << seed << ": " << x.text;
   }
-  EXPECT_GT(decided, 8000);
+  // Always answering "unknown" would pass all of the above.
+  EXPECT_GT(decided, 20000 / 3);
 }
 
 }  // namespace

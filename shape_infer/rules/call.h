@@ -114,6 +114,7 @@ class Call {
   void give_alias();
   /// The operations spent on each element of the first result, if not one.
   void set_work(const Expr& factor) { work_ = factor; }
+  void set_gradient(Gradient gradient) { gradient_ = gradient; }
   void set_device(std::string_view kind) { device_ = kind; }
   /// Has tensors on `device` read as `dtype` from now on; an empty `device` ends that.
   void set_autocast(std::string_view device, DType dtype);

@@ -30,6 +30,12 @@ Shape part(const Shape& shape, size_t begin, size_t end) {
   return {shape.data() + std::min(begin, end), shape.data() + end};
 }
 
+Shape leading(const Shape& shape, size_t trailing) {
+  return part(shape, 0, shape.size() - std::min(trailing, shape.size()));
+}
+
+const Expr& from_end(const Shape& shape, size_t count) { return shape[shape.size() - count]; }
+
 Shape concat(Shape front, const Shape& back) {
   front.insert(front.end(), back.begin(), back.end());
   return front;
@@ -192,15 +198,26 @@ bool can_cast(DType from, DType to) {
   return from == DType::kBool || to != DType::kBool;
 }
 
+void refuse_if_empty(const TensorType& tensor) {
+  if (product(tensor.shape).constant() == 0) {
+    Call::refuse("PyTorch skips its checks on a tensor with no elements");
+  }
+}
+
 DType same_dtype(Call& call, std::initializer_list<Key> keys) {
   const DType dtype = call.tensor(*keys.begin()).dtype;
   for (const Key& key : keys) {
-    if (call.has(key)) call.check(call.tensor(key).dtype == dtype, "tensors of one dtype");
+    if (!call.has(key) || call.tensor(key).dtype == dtype) continue;
+    for (const Key& other : keys) {
+      if (call.has(other)) refuse_if_empty(call.tensor(other));
+    }
+    call.reject("tensors of one dtype");
   }
   return dtype;
 }
 
 const TensorType& floating(Call& call, const TensorType& tensor) {
+  if (is_integral(tensor.dtype)) refuse_if_empty(tensor);
   call.check(!is_integral(tensor.dtype), "a floating-point tensor");
   return tensor;
 }

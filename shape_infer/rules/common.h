@@ -10,6 +10,10 @@ namespace preshape::rules {
 
 /// Dimensions `begin` to `end`, not including `end`.
 Shape part(const Shape& shape, size_t begin, size_t end = SIZE_MAX);
+/// All but the last `trailing` dimensions.
+Shape leading(const Shape& shape, size_t trailing);
+/// The last size is number 1. The shape must have `count` dimensions or more.
+const Expr& from_end(const Shape& shape, size_t count);
 Shape concat(Shape front, const Shape& back);
 Shape without(Shape shape, size_t dim);
 Shape with_inserted(Shape shape, size_t dim, const Expr& size);
@@ -44,6 +48,8 @@ DType promote(Call& call, DType left, DType right);
 DType result_type(Call& call, std::initializer_list<Key> keys);
 /// Whether PyTorch writes a result of dtype `from` into a tensor of dtype `to`.
 bool can_cast(DType from, DType to);
+/// For a call that is about to be rejected.
+void refuse_if_empty(const TensorType& tensor);
 /// The dtype that those of the tensor arguments that are present must share.
 DType same_dtype(Call& call, std::initializer_list<Key> keys);
 const TensorType& floating(Call& call, const TensorType& tensor);

@@ -25,12 +25,21 @@ void eye(Call& call) {
 
 void window(Call& call) { give_new(call, {call.size(0)}, DType::kFloat32); }
 
+void refuse_if_trainable(Call& call, Key key) {
+  if (call.is_tensor(key) && call.tensor(key).requires_grad) {
+    Call::refuse("PyTorch defines no gradient for it");
+  }
+}
+
 void linspace(Call& call) {
+  refuse_if_trainable(call, 0);
+  refuse_if_trainable(call, 1);
   const bool complex = is_complex(call.operand(0).dtype) || is_complex(call.operand(1).dtype);
   give_new(call, {call.size(2)}, complex ? DType::kComplex64 : DType::kFloat32);
 }
 
 void like(Call& call) {
+  if (call.name() == "randint_like") refuse_if_trainable(call, 0);
   const TensorType& self = call.tensor(0);
   call.set_device(call.device("device", self.device));
   call.give(self.shape, call.dtype("dtype", self.dtype));
@@ -97,6 +106,20 @@ void fill(Call& call) {
   like_first(call);
 }
 
+void normal(Call& call) {
+  if (call.in_place()) return like_first(call);
+  if (call.has("size")) return sized(call);
+  const DType dtype = call.tensor(call.is_tensor(0) ? 0 : 1).dtype;
+  const Shape none;
+  call.give(broadcast(call, *call.operand(0).shape, call.has(1) ? *call.operand(1).shape : none),
+            dtype);
+}
+
+void resize(Call& call) {
+  require_sizes(call, call.sizes(1));
+  call.give(call.sizes(1), call.tensor(0).dtype);
+}
+
 void multinomial(Call& call) {
   Shape shape = floating(call, ranked(call, 0, 1, 2)).shape;
   call.at_most(1, call.size(1), "at least one sample");
@@ -125,8 +148,10 @@ void add_factories(Registry& registry) {
   registry.add("clone contiguous alias_copy lift_fresh_copy zero", like_first);
   registry.add("copy", copy);
   registry.add("fill", fill);
-  registry.add("bernoulli uniform exponential normal_ random_ log_normal_ cauchy_ geometric_",
-               like_first, Gradient::kFromFirst);
+  registry.add("bernoulli uniform exponential random_ log_normal_ cauchy_ geometric_", like_first,
+               Gradient::kFromFirst);
+  registry.add("normal", normal);
+  registry.add("resize resize_", resize, kNever);
   registry.add("multinomial", multinomial);
 }
 

@@ -99,6 +99,7 @@ void index_put(Call& call) {
   Shape values = call.tensor(2).shape;
   while (values.size() > target.size() && call.is(values[0], 1)) values = without(values, 0);
   require_expandable(call, values, target);
+  if (!values.empty()) same_dtype(call, {0, 2});
   like_first(call);
 }
 
@@ -170,6 +171,15 @@ void embedding(Call& call) {
   call.give(concat(indices(call, call.tensor(1)).shape, {weight.shape[1]}), weight.dtype);
 }
 
+void embedding_bag(Call& call) {
+  const TensorType& weight = ranked(call, 0, 2, 2);
+  indices(call, ranked(call, 1, 1, 2));
+  const Expr offsets = indices(call, ranked(call, 2, 1, 1)).shape[0];
+  call.give({offsets - (call.flag("include_last_offset") ? 1 : 0), weight.shape[1]}, weight.dtype);
+  for (int i = 0; i < 3; ++i)
+    call.give_scalar(Unknown{"embedding_bag's bookkeeping varies by device"});
+}
+
 void one_hot(Call& call) {
   const Shape& shape = indices(call, call.tensor(0)).shape;
   const Expr classes = call.size("num_classes", -1);
@@ -202,28 +212,6 @@ void diag(Call& call) {
   call.give({call.simplify(max(length, 0))}, self.dtype);
 }
 
-void nonzero(Call& call) {
-  const Expr count = call.has("size") ? call.size("size") : call.from_data(0, {.min = 0});
-  const auto rank = static_cast<int64_t>(call.tensor(0).shape.size());
-  if (call.name() != "nonzero_numpy") return call.give({count, rank}, DType::kInt64);
-  for (int64_t i = 0; i < std::max<int64_t>(rank, 1); ++i) call.give({count}, DType::kInt64);
-}
-
-void masked_select(Call& call) {
-  call.check(call.tensor(1).dtype == DType::kBool, "a boolean mask");
-  broadcast(call, call.tensor(0).shape, call.tensor(1).shape);
-  call.give({call.from_data(0, {.min = 0})}, call.tensor(0).dtype);
-}
-
-void bincount(Call& call) {
-  call.check(is_integral(ranked(call, 0, 1, 1).dtype), "an integer tensor");
-  DType dtype = DType::kInt64;
-  if (call.has("weights")) {
-    dtype = call.tensor("weights").dtype == DType::kFloat32 ? DType::kFloat32 : DType::kFloat64;
-  }
-  call.give({call.from_data(0, {.min = 0})}, dtype);
-}
-
 }  // namespace
 
 void add_indexing(Registry& registry) {
@@ -234,7 +222,8 @@ void add_indexing(Registry& registry) {
   registry.add("narrow", narrow, Gradient::kView);
   registry.add("narrow_copy", narrow);
   registry.add("slice_scatter select_scatter", scatter_into_view);
-  registry.add("diagonal_scatter as_strided_scatter put fill_diagonal_", like_first);
+  registry.add("diagonal_scatter as_strided_scatter put fill_diagonal_ embedding_renorm_",
+               like_first);
   registry.add("index _unsafe_index", index);
   registry.add("index_put _unsafe_index_put _index_put_impl", index_put);
   registry.add("index_select", index_select);
@@ -244,13 +233,11 @@ void add_indexing(Registry& registry) {
   registry.add("take", take);
   registry.add("take_along_dim", take_along_dim);
   registry.add("embedding", embedding);
+  registry.add("embedding_bag _embedding_bag", embedding_bag);
   registry.add("one_hot", one_hot);
   registry.add("tril triu", triangle);
   registry.add("diag_embed", diag_embed);
   registry.add("diag", diag);
-  registry.add("nonzero nonzero_static nonzero_numpy argwhere", nonzero);
-  registry.add("masked_select", masked_select);
-  registry.add("bincount", bincount);
 }
 
 }  // namespace preshape::rules

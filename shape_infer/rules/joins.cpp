@@ -216,7 +216,7 @@ void add_joins(Registry& registry) {
   registry.add("unbind_copy", unbind);
   registry.add("repeat tile", repeat);
   registry.add("repeat_interleave", repeat_interleave);
-  registry.add("broadcast_tensors meshgrid", broadcast_tensors);
+  registry.add("broadcast_tensors meshgrid", broadcast_tensors, Gradient::kByRule);
   registry.add("flip fliplr flipud", flip);
   registry.add("roll", roll);
   registry.add("rot90", rot90);

@@ -42,6 +42,7 @@ void layer_norm(Call& call) {
 }
 
 void batch_norm(Call& call) {
+  if (call.tensor(0).shape.size() < 2) refuse_if_empty(call.tensor(0));
   const TensorType& input = floating(call, ranked(call, 0, 2));
   require_parameters(call, {input.shape[1]}, "parameters with one entry for each channel");
   call.set_work(5);
@@ -63,7 +64,7 @@ void group_norm(Call& call) {
   require_parameters(call, {input.shape[1]}, "parameters with one entry for each channel");
   call.set_work(5);
   call.give(input);
-  if (native) give_statistics(call, {input.shape[0], groups}, statistics_dtype(call));
+  for (int i = 0; native && i < 2; ++i) call.give({input.shape[0], groups}, statistics_dtype(call));
 }
 
 void weight_norm(Call& call) {

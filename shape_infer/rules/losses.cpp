@@ -10,8 +10,21 @@ void give_loss(Call& call, const Shape& each, DType dtype) {
 
 Shape both(Call& call) { return broadcast(call, call.tensor(0).shape, call.tensor(1).shape); }
 
+/// The promoted dtype of the first two arguments.
+DType loss_dtype(Call& call) {
+  if (is_integral(call.tensor(0).dtype))
+    Call::refuse("predictions that are integers are not covered");
+  return result_type(call, {0, 1});
+}
+
 void elementwise_loss(Call& call) {
-  give_loss(call, both(call), to_real(to_floating(result_type(call, {0, 1}))));
+  const DType dtype = loss_dtype(call);
+  give_loss(call, both(call), call.name() == "l1_loss" ? to_real(dtype) : dtype);
+}
+
+void loss_in_input_dtype(Call& call) {
+  loss_dtype(call);
+  give_loss(call, both(call), call.tensor(0).dtype);
 }
 
 void binary_cross_entropy(Call& call) {
@@ -51,7 +64,16 @@ void cosine_embedding_loss(Call& call) {
   const Shape shape = both(call);
   ranked(call, 0, 1, 2);
   give_loss(call, broadcast(call, without(shape, shape.size() - 1), call.tensor(2).shape),
-            to_floating(result_type(call, {0, 1})));
+            promote(call, loss_dtype(call), to_floating(call.tensor(1).dtype)));
+}
+
+void margin_loss(Call& call) {
+  const TensorType& self = floating(call, call.tensor(0));
+  const bool per_target = call.name() == "multi_margin_loss" && !call.tensor(1).shape.empty();
+  const Shape each = self.shape.size() == 2 ? Shape{self.shape[0]}
+                     : per_target           ? Shape{1}
+                                            : Shape{};
+  give_loss(call, each, self.dtype);
 }
 
 void ctc_loss(Call& call) {
@@ -82,7 +104,7 @@ void cdist(Call& call) {
 }
 
 void pdist(Call& call) {
-  const TensorType& self = floating(call, ranked(call, 0, 2, 2));
+  const TensorType& self = ranked(call, 0, 2, 2);
   call.give({floor_div(self.shape[0] * (self.shape[0] - 1), 2)}, self.dtype);
 }
 
@@ -94,16 +116,16 @@ void dist(Call& call) {
 }  // namespace
 
 void add_losses(Registry& registry) {
-  registry.add(
-      "mse_loss l1_loss smooth_l1_loss huber_loss kl_div soft_margin_loss poisson_nll_loss "
-      "hinge_embedding_loss",
-      elementwise_loss);
+  registry.add("mse_loss l1_loss smooth_l1_loss kl_div poisson_nll_loss", elementwise_loss);
+  registry.add("hinge_embedding_loss", loss_in_input_dtype, Gradient::kFromFirst);
+  registry.add("huber_loss soft_margin_loss", loss_in_input_dtype);
   registry.add("binary_cross_entropy binary_cross_entropy_with_logits", binary_cross_entropy);
   registry.add("margin_ranking_loss", margin_ranking_loss);
   registry.add(
       "cross_entropy_loss nll_loss nll_loss_nd nll_loss2d nll_loss_forward nll_loss2d_forward",
       classification_loss);
   registry.add("cosine_embedding_loss", cosine_embedding_loss);
+  registry.add("multi_margin_loss multilabel_margin_loss", margin_loss);
   registry.add("ctc_loss", ctc_loss);
   registry.add("cosine_similarity", cosine_similarity);
   registry.add("pairwise_distance", pairwise_distance);

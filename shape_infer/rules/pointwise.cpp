@@ -34,6 +34,11 @@ void magnitude(Call& call) {
   call.give(self.shape, to_real(call.name() == "angle" ? to_floating(self.dtype) : self.dtype));
 }
 
+void conjugate(Call& call) {
+  if (!is_complex(call.tensor(0).dtype)) return call.give_alias();
+  like_first(call);
+}
+
 void square(Call& call) {
   const TensorType& self = call.tensor(0);
   call.give(self.shape, self.dtype == DType::kBool ? DType::kInt64 : self.dtype);
@@ -151,7 +156,8 @@ void glu(Call& call) {
 }  // namespace
 
 void add_pointwise(Registry& registry) {
-  registry.add("sign sgn nan_to_num conj_physical resolve_conj resolve_neg", like_first);
+  registry.add("sign sgn nan_to_num", like_first);
+  registry.add("conj_physical", conjugate);
   registry.add("neg negative relu relu6 hardtanh threshold ceil floor round trunc fix", arithmetic);
   registry.add(
       "gelu silu mish elu selu celu leaky_relu rrelu hardsigmoid hardswish hardshrink softshrink "
@@ -186,10 +192,9 @@ void add_pointwise(Registry& registry) {
       binary_floating);
   registry.add("div divide", divide);
   registry.add("float_power", float_power);
-  registry.add(
-      "eq ne lt le gt ge not_equal less less_equal greater greater_equal logical_and logical_or "
-      "logical_xor isclose",
-      compare);
+  registry.add("eq ne lt le gt ge not_equal less less_equal greater greater_equal isclose",
+               compare);
+  registry.add("logical_and logical_or logical_xor", compare, Gradient::kFromFirst);
   registry.add("complex polar", make_complex);
   registry.add("addcmul addcdiv", ternary);
   registry.add("lerp", lerp);

@@ -97,6 +97,7 @@ void deviation(Call& call) {
 void logsumexp(Call& call) { call.give(reduced(call), to_floating(call.tensor(0).dtype)); }
 
 void norm(Call& call) {
+  if (call.name() == "linalg_norm") refuse_if_empty(call.tensor(0));
   call.give(reduced(call), to_real(call.dtype("dtype", floating(call, call.tensor(0)).dtype)));
 }
 
@@ -118,8 +119,7 @@ void softmax(Call& call) {
   const TensorType& self = scanned(call);
   const DType dtype =
       call.dtype("dtype", call.flag("half_to_float") ? DType::kFloat32 : self.dtype);
-  call.check(!is_integral(dtype), "a floating-point tensor or dtype");
-  call.give(self.shape, dtype);
+  call.give(floating(call, {self.shape, dtype}));
 }
 
 void sort(Call& call) { give_with_indices(call, scanned(call).shape); }
@@ -161,6 +161,7 @@ void diff(Call& call) {
   const size_t dim = call.dim("dim", result.shape.size(), -1);
   const int64_t order = call.integer("n", 1);
   call.check(order >= 0, "an order that is not negative");
+  if (order == 0) call.set_gradient(Gradient::kFromFirst);
   for (const char* key : {"prepend", "append"}) {
     if (!call.has(key) || order == 0) continue;
     const TensorType& extra = ranked(call, key, result.shape.size(), result.shape.size());

@@ -14,6 +14,11 @@ std::string_view take_word(std::string_view& text) {
   return word;
 }
 
+bool writes_to_out(std::string_view overload) {
+  return overload == "out" || overload.ends_with("_out") || overload.starts_with("values") ||
+         overload == "dim_values" || overload == "dim_max" || overload == "dim_min";
+}
+
 }  // namespace
 
 Registry::Registry() {
@@ -22,13 +27,18 @@ Registry::Registry() {
       {"Reductions, scans and sorting", add_reductions},
       {"Views", add_views},
       {"Joining, splitting and repeating", add_joins},
-      {"Indexing and data-dependent sizes", add_indexing},
+      {"Indexing", add_indexing},
+      {"Data-dependent sizes", add_selections},
       {"Factories and conversions", add_factories},
-      {"Matrix products and attention", add_products},
+      {"Matrix products", add_products},
+      {"Contractions", add_contractions},
+      {"Attention", add_attention},
       {"Convolution and pooling", add_windows},
       {"Padding and resampling", add_resampling},
+      {"Fourier transforms", add_fourier},
       {"Normalisation, dropout and recurrent layers", add_layers},
       {"Losses and distances", add_losses},
+      {"Gradients", add_gradients},
       {"Sizes, scalars and assertions", add_scalars},
   };
   operators_.reserve(1024);
@@ -82,8 +92,8 @@ Target Registry::find(std::string_view target) const {
     result.name.remove_suffix(1);
     found = operators_.find(result.name);
   }
-  const bool writes_out = result.overload == "out" || result.overload.ends_with("_out");
-  if (found != operators_.end() && !writes_out) result.entry = &found->second;
+
+  if (found != operators_.end() && !writes_to_out(result.overload)) result.entry = &found->second;
   return result;
 }
 

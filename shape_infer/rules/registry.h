@@ -17,6 +17,8 @@ enum class Gradient {
   /// The result shares the first argument's data and its requires_grad, under no_grad too.
   kView,
   kNever,
+  /// The rule says so for each result.
+  kByRule,
 };
 
 /// What autocast does to an operator's floating-point arguments, float64 aside.
@@ -72,6 +74,11 @@ void add_resampling(Registry& registry);
 void add_layers(Registry& registry);
 void add_losses(Registry& registry);
 void add_scalars(Registry& registry);
+void add_contractions(Registry& registry);
+void add_attention(Registry& registry);
+void add_selections(Registry& registry);
+void add_gradients(Registry& registry);
+void add_fourier(Registry& registry);
 void add_autocast(Registry& registry);
 
 }  // namespace preshape::rules

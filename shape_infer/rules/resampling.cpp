@@ -99,38 +99,6 @@ void channel_shuffle(Call& call) {
   like_first(call);
 }
 
-void fourier(Call& call) {
-  TensorType result = ranked(call, 0, 1);
-  const std::string_view name = call.name().substr(4);
-  const bool single = name.ends_with('t');
-  const bool halves = name.starts_with("rfft") || name.starts_with("ihfft");
-  const bool doubles = name.starts_with("irfft") || name.starts_with("hfft");
-  call.check(!halves || !is_complex(result.dtype), "a real tensor");
-  const Shape lengths = call.sizes(single ? "n" : "s");
-  std::vector<int64_t> dims = call.integers("dim");
-  if (!call.has("dim")) {
-    const size_t all = lengths.empty() ? result.shape.size() : lengths.size();
-    for (auto i = static_cast<int64_t>(single ? 1 : name.ends_with('2') ? 2 : all); i > 0; --i) {
-      dims.push_back(-i);
-    }
-  }
-  if (dims.empty()) Call::refuse("it transforms no dimension");
-  call.check(lengths.empty() || lengths.size() == dims.size(), "a length for each dimension");
-  for (size_t i = 0; i < dims.size(); ++i) {
-    Expr& size = result.shape[call.wrap(dims[i], result.shape.size())];
-    const bool last = i + 1 == dims.size();
-    if (!lengths.empty() && lengths[i].constant() != -1) {
-      size = lengths[i];
-    } else if (last && doubles) {
-      size = 2 * (size - 1);
-    }
-    call.at_most(1, size, "positive lengths");
-    if (last && halves) size = floor_div(size, 2) + 1;
-  }
-  const DType dtype = to_complex(to_floating(result.dtype));
-  call.give(result.shape, doubles ? to_real(dtype) : dtype);
-}
-
 }  // namespace
 
 void add_resampling(Registry& registry) {
@@ -147,11 +115,6 @@ void add_resampling(Registry& registry) {
   registry.add("affine_grid_generator", affine_grid);
   registry.add("pixel_shuffle pixel_unshuffle", pixel_shuffle);
   registry.add("channel_shuffle", channel_shuffle);
-  registry.add(
-      "fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn "
-      "fft_irfft fft_irfft2 fft_irfftn fft_hfft fft_ihfft",
-      fourier);
-  registry.add("fft_fftshift fft_ifftshift", like_first);
 }
 
 }  // namespace preshape::rules

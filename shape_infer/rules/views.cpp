@@ -216,7 +216,8 @@ void view_as_complex(Call& call) {
 
 void add_views(Registry& registry) {
   constexpr Gradient kView = Gradient::kView;
-  registry.add("alias positive conj _conj _neg_view lift_fresh", like_first, kView);
+  registry.add("alias positive conj _conj _neg_view resolve_conj resolve_neg lift_fresh",
+               like_first, kView);
   registry.add("detach detach_ detach_copy", like_first, Gradient::kNever);
   registry.add("view view_as reshape reshape_as _reshape_alias", reshape, kView);
   registry.add("view_copy _unsafe_view", reshape);

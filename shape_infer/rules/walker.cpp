@@ -89,6 +89,7 @@ double Walker::step(const Node& node) {
   if (gradient == Gradient::kFromAny) requires_grad = summary.requires_grad;
   if (gradient != Gradient::kView) requires_grad &= mode_.grad_enabled;
   if (gradient == Gradient::kNever) requires_grad = false;
+  if (gradient == Gradient::kByRule) requires_grad = true;
 
   for (size_t i = 0; i < results_.size(); ++i) {
     auto* tensor = std::get_if<TensorType>(&results_[i]);
@@ -108,7 +109,7 @@ double Walker::step(const Node& node) {
     }
   }
   const double cost = call.cost();
-  if (target.in_place && self != nullptr) write_in_place(node, summary, call);
+  if (target.in_place && self != nullptr) write_in_place(node, requires_grad, call);
   store(node, self != nullptr && (target.in_place || gradient == Gradient::kView));
   return cost;
 }
@@ -180,17 +181,15 @@ void Walker::use_recorded(const Node& node, const Unknown& otherwise) {
   }
 }
 
-void Walker::write_in_place(const Node& node, const Summary& summary, Call& call) {
+void Walker::write_in_place(const Node& node, bool requires_grad, Call& call) {
   const uint32_t index = first_value(node)->index;
   const TensorType& self = std::get<TensorType>(types_[index]);
   const auto* result = results_.size() == 1 ? std::get_if<TensorType>(&results_[0]) : nullptr;
-  if (result == nullptr) {
-    if (summary.requires_grad && mode_.grad_enabled) start_requiring_grad(index);
-    return;
-  }
+  if (requires_grad) start_requiring_grad(index);
+  if (result == nullptr) return;
   require_shape(call, result->shape, self.shape, "a result of the shape that it overwrites");
   call.check(can_cast(result->dtype, self.dtype), "a result that fits the dtype it overwrites");
-  if (result->requires_grad) start_requiring_grad(index);
+
   results_[0] = self;
 }
 

@@ -40,7 +40,7 @@ class Walker {
   void summarize(const Argument& argument, Summary& summary) const;
   void apply_autocast(const Node& node, const Operator& entry, const Summary& summary, Call& call);
   void use_recorded(const Node& node, const Unknown& otherwise);
-  void write_in_place(const Node& node, const Summary& summary, Call& call);
+  void write_in_place(const Node& node, bool requires_grad, Call& call);
   void store(const Node& node, bool as_alias);
   void start_requiring_grad(uint32_t value);
   std::string locate(const Node& node) const;

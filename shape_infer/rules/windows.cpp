@@ -82,8 +82,7 @@ void convolution(Call& call) {
     spatial = positions(call, window, input);
   }
   call.set_work(2 * product(part(weight, 1)));
-  call.give(concat(concat(part(input, 0, channel), {channels}), spatial),
-            same_dtype(call, {0, 1, "bias"}));
+  call.give(concat(concat(part(input, 0, channel), {channels}), spatial), same_dtype(call, {0, 1}));
 }
 
 void give_pooled(Call& call, const Shape& spatial, bool with_indices) {

@@ -35,6 +35,7 @@ endif()
 # The wheel has none of this. An editable install builds it, on request, for the tests.
 if(PRESHAPE_BUILD_PP AND (NOT SKBUILD OR SKBUILD_STATE STREQUAL "editable"))
   include(LibTorch)
+  add_subdirectory(shape_infer/torchscript)
   add_subdirectory(pp)
   add_subdirectory(cuda)
   include(Package)

@@ -198,6 +198,11 @@ std::vector<std::string> Group::exchange(const std::string& message, const std::
   if (first) {
     state_->epoch = messages[0].substr(0, messages[0].find(' '));
     for (std::string& text : messages) text.erase(0, text.find(' ') + 1);
+    // A rank that stops before it has joined sends its reason, as a JSON string, in this round.
+    for (size_t peer = 0; peer < messages.size() && !message.starts_with('"'); ++peer) {
+      if (!messages[peer].starts_with('"')) continue;
+      throw Error(cat("rank ", peer, " stopped: ", Json::parse(messages[peer]).string()));
+    }
   }
   return messages;
 }
@@ -239,6 +244,10 @@ std::string Group::abort(const std::string& reason) {
   if (!state_->failure.empty()) return state_->failure;
   state_->failure = reason;
   try {
+    if (state_->epoch.empty()) {
+      exchange(Json(reason).dump(), "agreement");
+      return reason;
+    }
     state_->channel.begin_check();
     state_->drive();
     state_->channel.begin_abort(reason);
@@ -246,7 +255,7 @@ std::string Group::abort(const std::string& reason) {
   } catch (const StoreLost& lost) {
     log::debug(lost.what());
   } catch (const Error& earlier) {
-    state_->failure = earlier.what();
+    if (!state_->epoch.empty()) state_->failure = earlier.what();
   }
   for (const auto& link : state_->links) link.second->abort();
   state_->links.clear();

@@ -38,9 +38,14 @@ class Group {
   int size() const;
   Transport& transport() const;
 
+  /// Tells the peers why this rank stops, such as a stage that would not load, and closes its
+  /// links, so that none waits for the time-out. Before the first step it waits for them to arrive.
+  /// Returns the first cause: the reason of a peer that stopped earlier, else `reason`.
+  std::string abort(const std::string& reason);
+
   // The rest serves Pipeline.
 
-  /// Every rank's message, through the Store. Throws Error, naming the ranks that do not come.
+  /// Every rank's message, through the Store. Messages are JSON objects. Throws Error, naming the ranks that do not come.
   std::vector<std::string> exchange(const std::string& message, const std::string& phase);
   /// Opens the links that are not yet open, in order. An exchange must have come first.
   void connect(const std::vector<Transfer>& links);
@@ -51,9 +56,6 @@ class Group {
   int64_t transfers() const;
   /// Throws Error, naming the peer, if a back end has noted a failure in the background.
   void check_links() const;
-  /// Tells the peers why this rank stops, and closes its links, so that none waits for the
-  /// time-out. Returns the first cause: the reason of a peer that stopped earlier, else `reason`.
-  std::string abort(const std::string& reason);
 
  private:
   struct State;

@@ -112,7 +112,12 @@ void train(const Options& options) {
 
   pp::Group group(options.at("--device") == "cuda" ? pp::nccl_transport() : pp::gloo_transport(),
                   std::chrono::seconds(number("--timeout")));
-  const pp::Stage stage = load_stage(options.at("--model"), settings.plan, group);
+  pp::Stage stage;
+  try {
+    stage = load_stage(options.at("--model"), settings.plan, group);
+  } catch (const std::exception& error) {
+    throw std::runtime_error(group.abort(error.what()));
+  }
   const bool gpipe = options.at("--schedule") == "gpipe";
   pp::Pipeline pipeline(group, stage, gpipe ? pp::Schedule::kGPipe : pp::Schedule::k1F1B, settings);
 

@@ -106,9 +106,9 @@ def test_a_plan_for_another_model(tmp_path, small_archive):
     assert_all_fail(endings, "another model")
 
 
-def test_too_few_ranks(tmp_path, small_archive):
-    endings = launch(tmp_path, *small_archive, "--preshape", ranks=2)
-    assert_all_fail(endings, "the plan has 4 stages, but the job has 2 ranks")
+@pytest.mark.parametrize(("ranks", "message"), [(2, "the job has 2 ranks"), (5, "none for rank 4")])
+def test_the_wrong_number_of_ranks(tmp_path, small_archive, ranks, message):
+    assert_all_fail(launch(tmp_path, *small_archive, "--preshape", ranks=ranks), message)
 
 
 def test_a_batch_outside_the_plan(tmp_path, small_archive):

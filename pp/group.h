@@ -45,7 +45,8 @@ class Group {
 
   // The rest serves Pipeline.
 
-  /// Every rank's message, through the Store. Messages are JSON objects. Throws Error, naming the ranks that do not come.
+  /// Every rank's message, through the Store. Messages are JSON objects. Throws Error, naming the
+  /// ranks that do not come.
   std::vector<std::string> exchange(const std::string& message, const std::string& phase);
   /// Opens the links that are not yet open, in order. An exchange must have come first.
   void connect(const std::vector<Transfer>& links);

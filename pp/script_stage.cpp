@@ -1,10 +1,18 @@
 #include "pp/script_stage.h"
 
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/serialization/import.h>
+#include <torch/headeronly/version.h>
 
+#include <sstream>
+
+#include "pp/protocol/guard.h"
+#include "pp/stage_findings.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
+#include "shape_infer/support/version.h"
+#include "shape_infer/torchscript/reader.h"
 
 namespace preshape::pp {
 namespace {
@@ -19,6 +27,49 @@ void collect(const c10::IValue& value, Tensors& tensors) {
   } else {
     throw Error(cat("a TorchScript stage must return tensors, but returned ", value.tagKind()));
   }
+}
+
+/// The parts of the key that stay as they are while the module lives.
+CacheKey lasting_key(const torch::jit::Module& module) {
+  std::ostringstream code;
+  std::ostringstream attributes;
+  for (const auto& [name, each] : module.named_modules()) {
+    for (const auto& method : each.get_methods()) code << name << method.graph()->toString(false);
+  }
+  for (const auto& [name, value] : module.named_attributes()) {
+    if (value.isTensor() && value.toTensor().defined()) {
+      attributes << name << describe(signature_of({value.toTensor()})[0]) << '\n';
+    } else if (!value.isObject()) {
+      attributes << name << value << '\n';
+    }
+  }
+  return {module.type()->name()->name(),
+          {{"code", digest(code.str())},
+           {"attributes", digest(attributes.str())},
+           {"versions", cat(version(), ' ', TORCH_VERSION)}}};
+}
+
+void add_inference(const torch::jit::Module& module, size_t arguments, Stage& stage) {
+  const c10::DeviceType device =
+      stage.parameters.empty() ? c10::kCPU : stage.parameters.begin()->second.device().type();
+  stage.key = [module, device, parameters = stage.parameters,
+               lasting = std::optional<CacheKey>()]() mutable {
+    if (!lasting) lasting = lasting_key(module);
+    std::string trainable;
+    for (const auto& item : parameters) trainable += item.second.requires_grad() ? '1' : '0';
+    CacheKey key = *lasting;
+    key.parts.push_back({"trainability", digest(trainable)});
+    key.parts.push_back({"autocast", at::autocast::is_autocast_enabled(device) ? "on" : "off"});
+    return key;
+  };
+  stage.trace = [module, device, arguments](const TraceRequest& request) {
+    if (at::autocast::is_autocast_enabled(device)) throw Error("it is TorchScript under autocast");
+    const auto read = [&](std::vector<TensorType> inputs) {
+      inputs.resize(std::min(inputs.size(), arguments));
+      return read_torchscript(module, inputs);
+    };
+    return infer_findings(request, c10::DeviceTypeName(device, true), read);
+  };
 }
 
 }  // namespace
@@ -42,6 +93,7 @@ Stage script_stage(const torch::jit::Module& module) {
       stage.parameters[parameter.name] = parameter.value;
   }
   for (const at::Tensor& buffer : module.buffers()) stage.buffers.push_back(buffer);
+  add_inference(module, arguments, stage);
   return stage;
 }
 

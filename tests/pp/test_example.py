@@ -62,7 +62,7 @@ def test_llama_with_a_frozen_first_stage(tmp_path):
 
 
 class Awkward(torch.nn.Module):
-    """Nested graphs, arithmetic on sizes, lists, a mutated buffer and an in-place first operator."""
+    """Nested graphs, arithmetic on sizes, lists, a mutated buffer and an in-place start."""
 
     def __init__(self):
         super().__init__()

@@ -79,7 +79,9 @@ def step_times(report: Path) -> dict[str, float]:
 def compare(folder: Path, runs: int) -> None:
     archive, plan = folder / "gpt2.pt2", folder / "plan.json"
     export(small_gpt2(WIDTH, LAYERS), archive)
-    run([TOOLS / "preshape", "plan", archive, "--split", f"transformer.h.{LAYERS // 2}", "-o", plan])
+    run(
+        [TOOLS / "preshape", "plan", archive, "--split", f"transformer.h.{LAYERS // 2}", "-o", plan]
+    )
     train = [*TORCHRUN, "--no-python", TRAIN, "--model", archive, "--plan", plan, "--steps", STEPS]
     train += ["--batch", BATCH, "--lengths", LENGTH, "--microbatches", MICROBATCHES]
     commands = {

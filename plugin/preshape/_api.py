@@ -6,7 +6,7 @@ import argparse
 import operator
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ._native import Error
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ._plan import Plan
     from ._runtime.attachment import Attachment
 
-    Sample = torch.Tensor | Sequence[torch.Tensor]
+    Sample: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 
 _OPTIONS = {
     "plan": "use this plan file and trace nothing",

@@ -1,6 +1,7 @@
 #include "pp/protocol/routing.h"
 
 #include <algorithm>
+#include <cctype>
 #include <map>
 
 #include "shape_infer/support/error.h"
@@ -32,11 +33,14 @@ void require(Plan& plan, const Condition& condition) {
 
 /// Adds an input of `stage` to the plan, with symbols of its own, and returns its shape.
 std::vector<Expr> add_input(Plan& plan, const Plan& part, TensorSpec tensor, int64_t stage) {
+  std::string stem = stage == 0 ? tensor.name : cat("stage", stage, '_', tensor.name);
+  std::ranges::replace_if(stem, [](unsigned char c) { return std::isalnum(c) == 0; }, '_');
   for (Expr& size : tensor.shape) {
     const auto name = size.as_symbol();
     if (!name) continue;
     PlanSymbol symbol = *std::ranges::find(part.symbols, *name, &PlanSymbol::name);
-    symbol.name = cat('s', plan.symbols.size());
+    symbol.name = cat(stem, "_dim", &size - tensor.shape.data());
+    while (std::ranges::count(plan.symbols, symbol.name, &PlanSymbol::name) > 0) symbol.name += '_';
     size = Expr::symbol(symbol.name);
     plan.symbols.push_back(std::move(symbol));
   }

@@ -14,6 +14,9 @@ from .describe import Describer
 def _visit(value: Any, name: str, leaf: Callable[[str, Any], Any]) -> Any:
     if type(value) in (tuple, list):
         return type(value)(_visit(item, f"{name}.{i}", leaf) for i, item in enumerate(value))
+    if isinstance(value, tuple) and hasattr(type(value), "_make"):
+        fields = _visit(value._asdict(), name, leaf)  # type: ignore[attr-defined]
+        return type(value)(**fields)
     if type(value) is dict:
         return {key: _visit(item, f"{name}.{key}", leaf) for key, item in value.items()}
     return leaf(name, value)
@@ -40,7 +43,7 @@ class Arguments:
                 others.append(f"{name}={Describer(follow_code=False).value(value)}")
 
         self.map(note)
-        self.call = {"tensors": tensors + integers, "context": ";".join(others)}
+        self.call: dict[str, Any] = {"tensors": tensors + integers, "context": ";".join(others)}
 
     def map(self, leaf: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments with each leaf replaced by `leaf(name, value)`."""

@@ -7,11 +7,12 @@ import os
 import traceback
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, is_fake
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -78,7 +79,11 @@ def capture(
                 for spec in specs[:split]
             )
             args, kwargs = given.map(fake_argument)
-            with ConstantsStayReal():
+            # Some C++ kernels take no symbolic size; their Python forms do.
+            with (
+                enable_python_dispatcher() if any(symbolic) else nullcontext(),
+                ConstantsStayReal(),
+            ):
                 result = forward(module, received + args, kwargs)
             outputs = [_output(i, item, symbols) for i, item in enumerate(outputs_of(result))]
     except Untraceable:

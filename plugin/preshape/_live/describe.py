@@ -13,7 +13,8 @@ import sys
 import types
 from argparse import Namespace
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -115,6 +116,12 @@ class Describer:
                 break
         self._in_code, self._library = False, None
 
+    @contextmanager
+    def _within(self, library: str | None) -> Iterator[None]:
+        outer, self._library = self._library, library
+        yield
+        self._library = outer
+
     def _is_near(self, module: str) -> bool:
         """A library is followed within one file; its version stands for the rest of it."""
         if not is_library(module):
@@ -148,7 +155,9 @@ class Describer:
             self.shared_state[id(value)] = value
             return self.value(value.__wrapped__, depth)
         if isinstance(value, nn.Module):
-            return self.namespace(type(value))
+            # Libraries wrap a function in a module of another library, to swap kernels.
+            with self._within(None):
+                return self.namespace(type(value))
         if isinstance(value, torch.library.CustomOpDef):
             return self.value((value._init_fn, value._abstract_fn), depth)
         if isinstance(value, types.SimpleNamespace | Namespace):
@@ -222,9 +231,8 @@ class Describer:
             self.shared_state[id(cell)] = cell
             if isinstance(content, types.FunctionType):
                 # A decorator's wrapper leads to the function that it wraps, wherever that is.
-                outer, self._library = self._library, None if near else self._library
-                texts.append(self.value(content))
-                self._library = outer
+                with self._within(None if near else self._library):
+                    texts.append(self.value(content))
             elif near:
                 texts.append(self.value(content))
         self.code[f"code of {function.__qualname__}"].append(";".join(texts))

@@ -98,6 +98,9 @@ class StageKey:
             if parallel.is_replicator(module):
                 continue
             for name in sorted(fields.keys() - _BOOKKEEPING):
+                # fully_shard and its kin keep their state under names that differ in each run.
+                if name.startswith("__composable_api"):
+                    continue
                 value = fields[name]
                 text = repr(value) if type(value) in PLAIN else describer.value(value)
                 # A config that every layer holds is spelt out once.

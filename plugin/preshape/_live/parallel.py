@@ -132,8 +132,7 @@ def emulate_sharding(modules: list[nn.Module], empty: Callable[..., torch.Tensor
     for group in _groups(modules):
         for record in group.fsdp_params:
             sharded = record.sharded_param
-            policy = getattr(record, "mp_policy", group.mp_policy)
-            dtype = (sharded.is_floating_point() and policy.param_dtype) or sharded.dtype
+            dtype = (sharded.is_floating_point() and record.mp_policy.param_dtype) or sharded.dtype
             whole = empty(record._orig_size, dtype=dtype, device=group.device)
             spec = _unsharded_spec(record)
             if spec is not None and not getattr(record, "is_spmd_types", False):

@@ -86,12 +86,10 @@ class ShapeExchangeAdapter:
 
     sends_alone = False
 
-    def take_over(self, stage: Any, patches: Patches) -> None:
+    def take_over(self, stage: Any, inputs: int, patches: Patches) -> None:
+        """Readies a stage that receives up to `inputs` tensors, and that PyTorch has not set up."""
         patches.set(stage, "_validate_fwd_input", lambda *_: None)
         patches.set(stage, "_validate_fwd_outputs", lambda *_: None)
-
-    def expect_inputs(self, stage: Any, count: int) -> None:
-        pass
 
     def prepare_groups(self, schedule: Any) -> None:
         pass
@@ -117,12 +115,10 @@ class VoteAdapter(ShapeExchangeAdapter):
 
     sends_alone = True
 
-    def take_over(self, stage: Any, patches: Patches) -> None:
+    def take_over(self, stage: Any, inputs: int, patches: Patches) -> None:
         patches.set(stage, "_runtime_validate", False)
-
-    def expect_inputs(self, stage: Any, count: int) -> None:
         # The backward pass reads only how many there are.
-        stage._stage_meta.inputs = (None,) * count
+        patches.set(stage, "_stage_meta", type(stage._stage_meta)(inputs=(None,) * inputs))
 
     def link_group(self, stage: Any, source: int, destination: int) -> Any:
         name = "_downstream_group" if source < destination else "_upstream_group"

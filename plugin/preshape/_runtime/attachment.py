@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,11 +15,10 @@ from torch.distributed.pipelining import PipelineStage
 
 from .._native import Error, call
 from .._patches import Patches
+from .._plan import Plan
 from . import adapters
-from .driver import Driver, Timer
-
-if TYPE_CHECKING:
-    from .._plan import Plan
+from .driver import Driver
+from .stock import Stock
 
 
 @dataclass
@@ -40,7 +39,7 @@ class Attachment:
     def __init__(self, schedule: Any, options: Options) -> None:
         self._schedule, self._options = schedule, options
         self._prime_inputs: Any = None
-        self._driver: Timer | None = None
+        self._driver: Stock | None = None
         self._started = False
         self._restored: str | None = None
         self._patches = Patches()
@@ -50,8 +49,6 @@ class Attachment:
 
     def plan(self) -> Plan:
         """The plan that was given, or after a step the one that tracing found."""
-        from .._plan import Plan
-
         if not isinstance(self._driver, Driver):
             raise Error("preshape: there is no plan before the first step")
         return Plan.from_json(self._driver.planner.ask("plan"))
@@ -108,7 +105,7 @@ class Attachment:
         arguments = dict(zip(self._names, args, strict=False)) | kwargs
         return self._driver.step(partial(self._run, *args, **kwargs), arguments)
 
-    def _start(self) -> Timer | None:
+    def _start(self) -> Stock | None:
         options, settings = self._options, self._settings()
         stages = adapters.stages_of(self._schedule)
         adapter = adapters.choose()
@@ -126,5 +123,5 @@ class Attachment:
             or not all(isinstance(stage, PipelineStage) for stage in stages)
             or dist.get_backend(stages[0].group) == "fake"
         ):
-            return Timer(self._schedule, settings["report"])
+            return Stock(self._schedule, settings["report"])
         return Driver(self._schedule, adapter, options.overrides, options.plan, self._prime_inputs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -28,7 +29,8 @@ class Channel:
     @staticmethod
     def of(group: dist.ProcessGroup) -> Channel:
         if group not in _channels:
-            store = dist.distributed_c10d._get_process_group_store(group)
+            # A Store that outlived its group would show stale keys to the next one on its port.
+            store = weakref.proxy(dist.distributed_c10d._get_process_group_store(group))
             members = dist.get_process_group_ranks(group)
             _channels[group] = Channel(store, members, group.rank(), _timeout_of(group, store))
         return _channels[group]
@@ -51,11 +53,27 @@ class Channel:
                     f"launcher holds it, has probably died ({cause})"
                 ) from error
 
-    def vote(self, bits: int, phase: str) -> int:
-        """The bits that every rank set."""
+    def vote(self, answers: list[bool], phase: str) -> list[bool]:
+        """For each question, whether every rank answered yes."""
+        bits = sum(answer << index for index, answer in enumerate(answers))
         call("channel_vote", self.handle, bits, phase)
         self.run()
-        return call("channel_unanimous", self.handle)
+        bits = call("channel_unanimous", self.handle)
+        return [bool(bits >> index & 1) for index in range(len(answers))]
+
+    def roll_call(self, phase: str) -> None:
+        """After a failure that all live ranks see at about one time: names the others."""
+        self._timeout = min(self._timeout, timedelta(seconds=2))
+        self.vote([], phase)
+
+    @contextmanager
+    def aborting(self) -> Iterator[None]:
+        """Tells the other ranks about a failure that only this one sees."""
+        try:
+            yield
+        except Exception as error:
+            self.abort(str(error).partition("\n")[0] or type(error).__name__)
+            raise
 
     def abort(self, reason: str) -> None:
         call("channel_abort", self.handle, reason.removeprefix("preshape: "))

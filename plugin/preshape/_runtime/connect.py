@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._native import Error, call
+from .._native import call
 from .adapters import ShapeExchangeAdapter, group_of, links_of, stage_ranks
 from .transport import transfer
 
@@ -35,13 +35,9 @@ def connect(stages: list[Any], adapter: ShapeExchangeAdapter) -> None:
             if ranks[other] == peer
         ]
         by_group = {operation.group.group_name: operation for operation in operations}
-        try:
-            for _, operation in sorted(by_group.items()):
-                # A batch uses the group's communicator, and a lone transfer one of two ranks.
-                for work in dist.batch_isend_irecv([operation]):
-                    work.wait()
-                if adapter.sends_alone:
-                    function(operation.tensor, operation.peer, operation.group).wait()
-        except RuntimeError as error:
-            rank = dist.get_global_rank(group, peer)
-            raise Error(f"preshape: could not connect to rank {rank}: {error}") from error
+        for _, operation in sorted(by_group.items()):
+            # A batch uses the group's communicator, and a lone transfer one of two ranks.
+            for work in dist.batch_isend_irecv([operation]):
+                work.wait()
+            if adapter.sends_alone:
+                function(operation.tensor, operation.peer, operation.group).wait()

@@ -33,25 +33,28 @@ def compare_supplied(stage: Any, planned: str, supplied: Metas) -> str:
 
 
 class Guard:
-    """Calls `on_fault` with the message when an output differs from `expected`."""
+    """Checks one stage for one step, and calls `on_fault` with the message if an output differs."""
 
-    def __init__(self, stage: Any, patches: Patches, on_fault: Callable[[str], None]) -> None:
-        # A signature for each microbatch; None checks nothing.
-        self.expected: list[str] | None = None
-        # Whether `expected` gives this rank's part of a DTensor, as PyTorch's round does.
-        self.local = False
+    def __init__(
+        self,
+        stage: Any,
+        expected: Callable[[int], str],
+        on_fault: Callable[[str], None],
+        patches: Patches,
+        local: bool = False,
+    ) -> None:
+        """`expected` gives a microbatch's signature: with `local`, of this rank's shards."""
         self.seconds = 0.0
-        self._stage, self._on_fault = stage, on_fault
+        self._stage, self._expected, self._on_fault, self._local = stage, expected, on_fault, local
         self._forward = stage.forward_one_chunk
         patches.set(stage, "forward_one_chunk", self._forward_and_check)
 
     def _forward_and_check(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
         result = self._forward(fwd_chunk_id, *args, **kwargs)
-        if self.expected is not None:
-            began = time.perf_counter()
-            if fault := self._fault(self.expected[fwd_chunk_id], outputs_of(result)):
-                self._on_fault(fault)
-            self.seconds += time.perf_counter() - began
+        began = time.perf_counter()
+        if fault := self._fault(self._expected(fwd_chunk_id), outputs_of(result)):
+            self._on_fault(fault)
+        self.seconds += time.perf_counter() - began
         return result
 
     def _fault(self, expected: str, outputs: tuple[Any, ...]) -> str:
@@ -59,7 +62,7 @@ class Guard:
         for number, output in enumerate(outputs):
             if not isinstance(output, torch.Tensor):
                 return f"boundary {index}: output {number} is a {type(output).__name__}"
-            spec = describe(getattr(output, "_local_tensor", output) if self.local else output)
+            spec = describe(getattr(output, "_local_tensor", output) if self._local else output)
             spec["requires_grad"] = spec["requires_grad"] and self._stage.has_backward
             specs.append(spec)
         return call("guard", index, expected, json.dumps(specs))

@@ -10,6 +10,7 @@ import torch
 
 from .._live import parallel
 from .._live.arguments import Arguments
+from .._live.capture import Untraceable, capture
 from .._live.key import StageKey, modules_of
 from .._native import Error, call
 from . import adapters
@@ -32,6 +33,7 @@ class Planner:
     ) -> None:
         self._stages = {stage.stage_index: stage for stage in stages}
         self._adapter, self._recorder = adapter, recorder
+        self._last_stage, self._microbatches = stages[0].num_stages - 1, 0
         self.channel = Channel.of(adapters.group_of(stages[0]))
         pipeline = {
             "stage_ranks": adapters.stage_ranks(stages[0]),
@@ -54,15 +56,21 @@ class Planner:
     def ask(self, name: str, *arguments: Any) -> Any:
         return call(f"agreement_{name}", self._handle, *arguments)
 
+    def given(self, args: list[Any], kwargs: list[Any]) -> Given:
+        """Every stage gets a microbatch's keywords, and only the first its other arguments."""
+        later = [Arguments((), item) for item in kwargs] if any(self._stages) else []
+        given = dict.fromkeys(self._stages, later)
+        if 0 in given:
+            given[0] = [Arguments(*pair) for pair in zip(args, kwargs, strict=True)]
+        return given
+
     def agree(self, given: Given, step: dict[str, Any]) -> dict[str, Any]:
         """Returns the Verdict. `step` holds the fields of a Step, except its stages."""
+        self._microbatches = step["microbatches"]
         with self._recorder.span("cache"):
             stages = [self._announcement(i, calls, step["training"]) for i, calls in given.items()]
-            try:
+            with self.channel.aborting():
                 self.ask("begin", json.dumps({**step, "stages": stages}))
-            except Error as error:
-                self.channel.abort(str(error))
-                raise
         while True:
             answer = json.loads(self.ask("next") or "{}")
             if "verdict" in answer:
@@ -77,6 +85,8 @@ class Planner:
 
     def boundary(self, stage: int) -> list[str]:
         """The signature of the stage's outputs, as JSON, for each microbatch."""
+        if stage in (-1, self._last_stage):
+            return ["[]"] * self._microbatches
         return self.ask("boundary", stage).split("\n")
 
     def stop_tracing(self) -> None:
@@ -98,13 +108,11 @@ class Planner:
         return {**stage, "refusal": self._refusals[index]}
 
     def _trace(self, request: dict[str, Any], given: Given) -> None:
-        from .._live.capture import Untraceable, capture
-
         index, tensors = request["stage"], request["tensors"]
         stage = self._stages[index]
         named = [spec for spec in tensors if spec.get("name")]
         arguments = next(item for item in given[index] if item.matches(named, request["context"]))
-        attempts = [[[] for _ in tensors]]
+        attempts: list[list[list[int]]] = [[[] for _ in tensors]]
         if any(request["symbolic"]) and index not in self._concrete:
             attempts.insert(0, request["symbolic"])
         for symbolic in attempts:

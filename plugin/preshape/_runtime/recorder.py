@@ -6,7 +6,6 @@ import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
 from typing import Any
 
 import torch
@@ -22,16 +21,17 @@ _COMPUTE = ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chun
 class Recorder:
     """With no folder it only keeps `record`, and never waits for a device."""
 
-    def __init__(self, folder: str, stages: list[Any], patches: Patches) -> None:
+    def __init__(self, folder: str, stages: list[Any]) -> None:
         self.record: dict[str, Any] = {"step": 0}
         self._folder, self._stages = folder, stages
         self._device = torch.device(stages[0].device)
-        if folder:
-            for stage in stages:
-                for name in _COMPUTE:
-                    patches.set(stage, name, self._timed(getattr(stage, name)))
 
-    def begin_step(self, training: bool) -> None:
+    def begin_step(self, training: bool, patches: Patches) -> None:
+        # Waiting for the device after each microbatch would slow the steady steps.
+        if self._folder and self.record["step"] == 0:
+            for stage in self._stages:
+                for name in _COMPUTE:
+                    patches.set(stage, name, self.span("compute")(getattr(stage, name)))
         self.record = {
             "version": 1,
             "rank": dist.get_rank(),
@@ -91,17 +91,6 @@ class Recorder:
                     if hasattr(stage, name):
                         patches.set(stage, name, _after(getattr(stage, name), count_forward))
             yield
-
-    def _timed(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(method)
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            # Waiting for the device after each microbatch would slow the steady steps.
-            if self.record["step"] > 1:
-                return method(*args, **kwargs)
-            with self.span("compute"):
-                return method(*args, **kwargs)
-
-        return timed
 
     def _now(self) -> float:
         if self._folder and self._device.type != "cpu":

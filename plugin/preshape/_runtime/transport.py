@@ -19,7 +19,7 @@ _ACTIVATIONS, _GRADIENTS = "activations", "gradients"
 class Transport:
     """Its public methods take the place of the stage's own, which have the same names."""
 
-    def __init__(self, stage: Any, adapter: ShapeExchangeAdapter, patches: Patches) -> None:
+    def __init__(self, stage: Any, adapter: ShapeExchangeAdapter) -> None:
         self._stage, self._adapter = stage, adapter
         self._layouts = Layouts(stage)
         self._inputs: list[list[Spec]] = []
@@ -27,25 +27,26 @@ class Transport:
         self._pools: dict[tuple[str, int], BufferPool] = {}
         self._arrived: dict[tuple[str, int], list[torch.Tensor | None]] = {}
         self._postponed: dict[int, Any] = {}
-        self._send_activations = stage.get_fwd_send_ops
-        self._backward = stage.backward_one_chunk
-        self._backward_weight = stage.backward_weight_one_chunk
-        for name in (*TRANSPORT, "backward_one_chunk", "backward_weight_one_chunk"):
-            patches.set(stage, name, getattr(self, name))
-        adapter.take_over(stage, patches)
 
-    def begin_step(self, inputs: list[list[Spec]], outputs: list[list[Spec]]) -> None:
-        """Takes what the stage receives and sends, for each microbatch."""
+    def install(
+        self, inputs: list[list[Spec]], outputs: list[list[Spec]], patches: Patches
+    ) -> None:
+        """Takes the stage over for one step, given what each microbatch receives and sends."""
         stage = self._stage
         self._inputs, self._outputs = inputs, outputs
         self._arrived.clear()
         self._postponed.clear()
         for pool in self._pools.values():
             pool.release_escaped()
-        stage.chunks = len(inputs)
+        self._send_activations = stage.get_fwd_send_ops
+        self._backward = stage.backward_one_chunk
+        self._backward_weight = stage.backward_weight_one_chunk
+        for name in (*TRANSPORT, "backward_one_chunk", "backward_weight_one_chunk"):
+            patches.set(stage, name, getattr(self, name))
         targets = [] if stage.is_last else [stage.stage_index + 1]
-        stage.act_send_info = defaultdict(targets.copy)
-        self._adapter.expect_inputs(stage, max(map(len, inputs)))
+        patches.set(stage, "act_send_info", defaultdict(targets.copy))
+        patches.set(stage, "chunks", len(inputs))
+        self._adapter.take_over(stage, max(map(len, inputs)), patches)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         return self._receive(_ACTIVATIONS, fwd_chunk_id, self._inputs[fwd_chunk_id], -1)

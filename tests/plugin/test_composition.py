@@ -1,0 +1,136 @@
+"""Pipelines of 2 stages on 4 ranks, whose stages are sharded or replicated."""
+
+import inspect
+
+import preshape
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from tests.plugin.ranks import logs, run, values
+from tests.plugin.test_capture import branches
+from tests.plugin.trainer import WIDTH, Layer, Trainer, data, state_of
+
+DTENSOR_BOUNDARIES = "get_mesh" in inspect.signature(PipelineStage).parameters
+
+
+def feed_forward(layer, x):
+    x = layer.down(layer.map(x).relu())
+    return x.full_tensor() if layer.last and isinstance(x, DTensor) else x
+
+
+def parallelize(kind, mesh, module):
+    if kind == "ddp":
+        return nn.parallel.DistributedDataParallel(module, process_group=mesh.get_group())
+    if kind == "fsdp":
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        fully_shard(module.map, mesh=mesh, mp_policy=policy)
+        return fully_shard(module, mesh=mesh, mp_policy=policy)
+    boundary = Shard(1) if kind == "sequence" else Replicate()
+    styles = {
+        "map": ColwiseParallel(input_layouts=boundary if module.last else Replicate()),
+        "down": RowwiseParallel(output_layouts=boundary, use_local_output=kind == "tensor_local"),
+    }
+    return parallelize_module(module, mesh, styles)
+
+
+def build(kind, first=feed_forward):
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "inner"))
+    modules = [
+        Layer(function, down=nn.Linear(WIDTH, WIDTH), last=last)
+        for function, last in ((first, False), (feed_forward, True))
+    ]
+    options = {"get_mesh": lambda *_: mesh["inner"]} if DTENSOR_BOUNDARIES else {}
+    wrap = lambda module: parallelize(kind, mesh["inner"], module)  # noqa: E731
+    return Trainer(modules, group=mesh.get_group("pp"), wrap=wrap, **options), mesh
+
+
+def gradients(trainer):
+    return [tensor.tolist() for tensor in state_of(trainer.modules[trainer.mine[0]])]
+
+
+def train(kind, prime):
+    if prime is not None:
+        preshape.enable(strict=True, prime=prime)
+    trainer, mesh = build(kind)
+    if kind in ("fsdp", "ddp"):
+        torch.manual_seed(mesh.get_local_rank("inner"))
+    losses = [loss.item() for _ in range(2) for loss in trainer.run(data(8, 6))]
+    return losses, gradients(trainer), trainer.counts
+
+
+@pytest.mark.parametrize("kind", ["fsdp", "ddp", "tensor_local", "tensor", "sequence"])
+def test_gradients_match_stock_with_no_probe(kind):
+    if kind in ("tensor", "sequence") and not DTENSOR_BOUNDARIES:
+        pytest.skip("this PyTorch cannot send a DTensor without preshape")
+    stock = values(run(4, train, kind, None))
+    for prime in (0, 1):
+        for ours, theirs in zip(values(run(4, train, kind, prime)), stock, strict=True):
+            torch.testing.assert_close(ours[:2], theirs[:2], rtol=1e-5, atol=1e-7)
+            assert (ours[2]["extra_forwards"], theirs[2]["extra_forwards"]) == (prime, 1)
+            assert not (prime and ours[2]["traces"]), "the second start is warm"
+
+
+def uneven_sequence():
+    preshape.enable(strict=True)
+    trainer, _ = build("sequence")
+    for length in (6, 7, 10, 5):
+        trainer.step(data(8, length))
+
+
+def test_a_dtensor_boundary_with_uneven_shards_matches_one_process():
+    run(4, uneven_sequence)
+
+
+def accumulate(first):
+    preshape.enable(prime=1)
+    trainer, _ = build("fsdp", first)
+    batches = [data(8, 5), data(8, 9)]
+    alone = []
+    for batch in batches:
+        trainer.stages[0].submod.zero_grad()
+        trainer.run(batch)
+        alone.append(state_of(trainer.stages[0].submod))
+    trainer.stages[0].submod.zero_grad()
+    trainer.run(batches[0])
+    trainer.run(data(4, 3), train=False)
+    # A new schedule primes again, now with gradients in place.
+    trainer.schedule = type(trainer.schedule)(trainer.stages[0], 4, trainer.loss, scale_grads=False)
+    if first is feed_forward:
+        trainer.run(batches[1])
+        expected = [a + b for a, b in zip(*alone, strict=True)]
+    else:
+        trainer.stages[0].submod.reshard()
+        expected = alone[0]
+    assert all(tensor.any() for tensor in expected[:2])
+    torch.testing.assert_close(state_of(trainer.stages[0].submod), expected)
+
+
+@pytest.mark.parametrize("first", [feed_forward, branches])
+def test_sharded_gradients_survive_a_change_of_length_or_mode(first):
+    run(4, accumulate, first)
+
+
+def disagree(what):
+    odd = dist.get_rank() % 2
+    preshape.enable(prime=int(what == "prime" and odd))
+    trainer, _ = build("fsdp", branches if what == "trace" and odd else plain)
+    trainer.run(data())
+    return trainer.counts["extra_forwards"]
+
+
+def plain(layer, x):
+    return layer.map(x)
+
+
+def test_ranks_that_share_a_stage_decide_alike():
+    assert values(run(4, disagree, "prime")) == [0] * 4
+    outcomes = run(4, disagree, "trace")
+    assert values(outcomes) == [1] * 4
+    assert logs(outcomes).count("[warning]") == 1

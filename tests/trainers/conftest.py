@@ -1,0 +1,1 @@
+from tests.plugin.conftest import private_cache  # noqa: F401

@@ -1,0 +1,91 @@
+"""torchtitan's debug Llama, built by its own pipeline_llm, on Gloo. Prints one line of JSON."""
+
+import json
+import sys
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torchtitan.components.loss import ChunkedLossWrapper
+from torchtitan.config import ParallelismConfig, TrainingConfig
+from torchtitan.distributed import parallelism_context
+from torchtitan.distributed.pipeline_parallel import pipeline_llm
+from torchtitan.models.common.attention.attention import InnerAttention
+from torchtitan.models.llama3 import build_model_config
+
+
+class CpuAttention(InnerAttention):
+    """torchtitan's own kernels have no backward pass on a CPU."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(InnerAttention.Config):
+        pass
+
+    def __init__(self, config):
+        super().__init__()
+
+    def forward(self, q, k, v, *, attention_metadata, **options):
+        heads = (tensor.transpose(0, 1) for tensor in (q, k, v))
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(*heads, is_causal=True, **options).transpose(0, 1)
+
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+parallelism_context.device_type = "cpu"
+shards = dist.get_world_size() // 2
+parallelism = ParallelismConfig(
+    pipeline_parallel_degree=2,
+    data_parallel_shard_degree=shards,
+    pipeline_parallel_schedule=sys.argv[1],
+    num_pp_microbatches=4,
+)
+context = parallelism_context.ParallelismContext(
+    dp_replicate=1, dp_shard=shards, cp=1, tp=1, pp=2, ep=1, world_size=2 * shards,
+    enable_sequence_parallel=False,
+)  # fmt: skip
+config = build_model_config("debugmodel", parallelism=parallelism, seq_len=64, attn_backend="flex")
+for layer in config.layers:
+    layer.attention.inner_attention = CpuAttention.Config()
+with torch.device("meta"):
+    model = config.build()
+loss = ChunkedLossWrapper.Config().build()
+schedule, parts, first, last = pipeline_llm(
+    model,
+    parallelism_context=context,
+    training=TrainingConfig(mixed_precision_param="float32"),  # bfloat16 uses a CUDA-only matmul
+    parallelism=parallelism,
+    local_compile_regions=[],
+    activation_remat=None,
+    dump_folder="",
+    device=torch.device("cpu"),
+    model_config=config,
+    loss_fn=loss,
+)
+with context.activate_spmd(), torch.no_grad():
+    for part in parts:
+        part.to_empty(device="cpu").init_weights(buffer_device=None)
+if last:
+    loss.set_lm_head(parts[-1].lm_head)
+    parts[-1]._skip_lm_head = True
+optimizer = torch.optim.SGD([p for part in parts for p in part.parameters()], 1e-3)
+
+history = []
+for step, length in enumerate(json.loads(sys.argv[2])):
+    tokens = torch.randint(2048, (4, length + 1), generator=torch.Generator().manual_seed(step))
+    losses = []
+    with context.activate_spmd():
+        schedule.step(
+            arg_mbs=[(row[:-1],) for row in tokens] if first else None,
+            kwarg_mbs=[{"positions": torch.arange(length), "attention_metadata": {}}] * 4,
+            target_mbs=[row[1:] for row in tokens] if last else None,
+            losses=losses,
+            return_outputs=False,
+        )
+    optimizer.step()
+    optimizer.zero_grad()
+    history += [item.item() for item in losses]
+if dist.get_rank() == dist.get_world_size() - 1:
+    print(json.dumps(history))
+dist.barrier()
+dist.destroy_process_group()

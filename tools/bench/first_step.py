@@ -1,0 +1,152 @@
+"""Time to the end of step 1, for stock PyTorch and for preshape, in interleaved runs.
+
+eager      2 ranks, against the probe and against shapes supplied by hand
+compiled   2 ranks, torch.compile with an empty compile cache for each rank
+depth      2 to 16 ranks, with a simulated start-up delay in each stage
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import preshape
+import torch
+import torch.distributed as dist
+from ranks import on_ranks, ratios, spread
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+
+@dataclass(frozen=True)
+class Setup:
+    ranks: int = 2
+    rows: int = 8
+    length: int = 256
+    width: int = 512
+    steps: int = 4
+    compiled: bool = False
+    delay: float = 0.0
+
+
+@cache
+def start_up(seconds: float) -> None:
+    """Stands in for compilation or autotuning: it happens once in a process."""
+    time.sleep(seconds)
+
+
+class Blocks(nn.Module):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__()
+        self.delay = setup.delay
+        block = partial(nn.TransformerEncoderLayer, dropout=0.0, batch_first=True)
+        self.layers = nn.Sequential(*(block(setup.width, 8, 4 * setup.width) for _ in range(2)))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.delay and type(x) is torch.Tensor:
+            start_up(self.delay)
+        return self.layers(x)
+
+
+def train(setup: Setup, variant: str, folder: str) -> dict[str, Any]:
+    rank = dist.get_rank()
+    torch.manual_seed(rank)
+    module = torch.compile(Blocks(setup)) if setup.compiled else Blocks(setup)
+    shape = (setup.rows, setup.length, setup.width)
+    given = {}
+    if variant == "by hand":
+        given = {
+            "input_args": torch.empty(shape, requires_grad=rank > 0),
+            "output_args": torch.empty(shape, requires_grad=True),
+        }
+    if variant in ("cold", "warm"):
+        prime = 1 if setup.delay else "auto"
+        preshape.enable(cache_dir=folder, report=f"{folder}/{variant}", prime=prime, strict=True)
+    stage = PipelineStage(module, rank, setup.ranks, torch.device("cpu"), **given)
+    kind = Schedule1F1B if setup.ranks == 2 else ScheduleGPipe
+    schedule = kind(stage, 2, loss_fn=nn.functional.mse_loss)
+    optimizer = torch.optim.SGD(module.parameters(), 0.01)
+    inputs, target = torch.randn(2, 2 * setup.rows, *shape[1:])
+    seconds, history = [], []
+    for _ in range(setup.steps):
+        losses: list[torch.Tensor] = []
+        dist.barrier()
+        began = time.perf_counter()
+        schedule.step(*([] if rank else [inputs]), target=target, losses=losses)
+        seconds.append(time.perf_counter() - began)
+        optimizer.step()
+        optimizer.zero_grad()
+        history += [loss.item() for loss in losses]
+    return {"seconds": seconds, "losses": history}
+
+
+def own_share(folder: Path) -> float:
+    """The largest share of a steady step that any rank spent in preshape's own code."""
+    shares = []
+    for file in folder.iterdir():
+        steady = [json.loads(line) for line in file.read_text().splitlines()[1:]]
+        shares.append(statistics.median(r["own_seconds"] / r["seconds"] for r in steady))
+    return max(shares)
+
+
+def measure(setup: Setup, variants: list[str], runs: int) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = defaultdict(list)
+    for run in range(runs):
+        losses = []
+        # Cold must come before warm; the peers take turns to go first.
+        order = variants if run % 2 else [*variants[-2:], *variants[:-2]]
+        with tempfile.TemporaryDirectory() as folder:
+            for variant in order:
+                results = on_ranks(setup.ranks, partial(train, setup, variant, folder))
+                steps = [max(times) for times in zip(*(r["seconds"] for r in results), strict=True)]
+                found[variant].append(steps[0])
+                found[f"{variant}, steady"].append(statistics.median(steps[1:]))
+                losses.append(results[-1]["losses"])
+            found["own"].append(100 * own_share(Path(folder, "warm")))
+        if any(other != losses[0] for other in losses):
+            raise SystemExit(f"the losses differ between {order}: {losses}")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("benchmark", choices=["eager", "compiled", "depth"])
+    parser.add_argument("--runs", type=int, default=5)
+    args = parser.parse_args()
+    print(f"PyTorch {torch.__version__}; seconds, median (range) of {args.runs} runs")
+    variants = ["stock", "cold", "warm"]
+    if args.benchmark == "depth":
+        setup = Setup(rows=2, length=8, width=16, steps=2, delay=1.0)
+        print(f"SIMULATED start-up delay of {setup.delay} s in each stage")
+        for ranks in (2, 4, 8, 16):
+            found = measure(replace(setup, ranks=ranks), variants, args.runs)
+            print(f"{ranks:2} ranks:", *(f"{v} {spread(found[v])}" for v in variants), flush=True)
+        return
+    if args.benchmark == "eager":
+        variants.insert(0, "by hand")
+    found = measure(Setup(compiled=args.benchmark == "compiled"), variants, args.runs)
+    for variant in variants:
+        print(
+            f"{variant:8} first {spread(found[variant])}  "
+            f"steady {spread(found[f'{variant}, steady'])}"
+            f"  stock / this {ratios(found['stock'], found[variant])}"
+        )
+    if "by hand" in variants:
+        print("warm / by hand:", ratios(found["warm"], found["by hand"]))
+    print("warm first / its steady step:", ratios(found["warm"], found["warm, steady"]))
+    print("preshape's own work, % of a steady step:", spread(found["own"]))
+    print("The losses were identical in every variant.")
+
+
+if __name__ == "__main__":
+    main()

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx, nn
+from torch.export.graph_signature import ConstantArgument
 from torch.utils import _pytree as pytree
 
 from ._native import Error, call
@@ -44,6 +45,11 @@ class StageModule(nn.Module):
             self._hold(program, specs[placeholder], name)
         signature = program.module_call_graph[0].signature
         self._argument_names = (signature.forward_arg_names or []) if first else []
+        self._constants = [
+            spec.arg.value
+            for spec in program.graph_signature.input_specs
+            if first and isinstance(spec.arg, ConstantArgument)
+        ]
         self._input_count = len(stage["received"])
         lone = len(program.graph_signature.user_outputs) == 1
         self._output_spec = signature.out_spec if last and not lone else None
@@ -72,14 +78,24 @@ class StageModule(nn.Module):
             owner = owner._modules[part]
         return getattr(owner, leaf)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _tensors(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        """The tensors among the arguments. The others are built in, and may be left out."""
         names = self._argument_names
         if unknown := [name for name in kwargs if name not in names[len(args) :]]:
             raise Error(f"preshape: the stage was not traced with the argument {unknown[0]}")
-        ordered = [*args, *(kwargs[name] for name in names if name in kwargs)]
-        inputs = [leaf for leaf in pytree.tree_leaves(ordered) if isinstance(leaf, torch.Tensor)]
-        if len(inputs) != self._input_count:
-            raise Error(f"preshape: the stage takes {self._input_count} tensors, not {len(inputs)}")
+        leaves = pytree.tree_leaves([*args, *(kwargs[name] for name in names if name in kwargs)])
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if len(tensors) != self._input_count:
+            raise Error(
+                f"preshape: the stage takes {self._input_count} tensors, not {len(tensors)}"
+            )
+        others = [leaf for leaf in leaves if not isinstance(leaf, torch.Tensor)]
+        if others and others != self._constants:
+            raise Error(f"preshape: the stage was traced with {self._constants}, but got {others}")
+        return tensors
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._tensors(args, kwargs)
         weights = [self._weight(path, leaf) for path, leaf in self._weights]
         devices = [tensor.device for tensor in (*weights, *inputs)]
         device = next((item for item in devices if item.type != "cpu"), torch.device("cpu"))

@@ -116,7 +116,7 @@ void Effects::add_operator(const Node& node, uint32_t index) {
     for (const ValueId output : node.outputs) roots_[output.index] = root(value);
   };
   if (is_in_place(name)) for_each_value(node.arguments[0].argument, write);
-  if (is_in_place(name) || is_view(name) || name == "dropout") {
+  if (is_in_place(name) || is_view(name) || name.ends_with("dropout")) {
     for_each_value(node.arguments[0].argument, share);
   }
   for (const NamedArgument& named : node.arguments) {

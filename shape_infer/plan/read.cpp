@@ -1,5 +1,6 @@
 // A plan from JSON, which a person may have edited. docs/formats.md describes the format.
 #include <algorithm>
+#include <cmath>
 
 #include "shape_infer/plan/plan.h"
 #include "shape_infer/support/error.h"
@@ -70,9 +71,20 @@ void allow_fields(const Json& object, const std::vector<std::string>& names) {
   }
 }
 
-int64_t read_count(const Json& json) {
-  if (json.integer() < 0) throw Error(cat(json.integer(), " is negative"));
+/// Some editors save 4 as 4.0.
+int64_t read_integer(const Json& json) {
+  const bool floating =
+      !json.is_integer() && json.dump().find_first_not_of("0123456789-+e") == std::string::npos;
+  if (floating && std::abs(json.number()) < 0x1p53 && json.number() == std::floor(json.number())) {
+    return static_cast<int64_t>(json.number());
+  }
   return json.integer();
+}
+
+int64_t read_count(const Json& json) {
+  const int64_t count = read_integer(json);
+  if (count < 0) throw Error(cat(count, " is negative"));
+  return count;
 }
 
 Expr read_size(const Json& json) {
@@ -114,9 +126,9 @@ PlanSymbol read_symbol(const Json& json) {
   if (!is_symbol_name(symbol.name)) {
     throw Error(cat("\"", printable(symbol.name), "\" is not an identifier"));
   }
-  optional_field(json, "min", symbol.range.min, &Json::integer);
-  optional_field(json, "max", symbol.range.max, &Json::integer);
-  optional_field(json, "hint", symbol.hint, &Json::integer);
+  optional_field(json, "min", symbol.range.min, read_integer);
+  optional_field(json, "max", symbol.range.max, read_integer);
+  optional_field(json, "hint", symbol.hint, read_integer);
   if (symbol.range.max && symbol.range.min > symbol.range.max) throw Error("min is above max");
   return symbol;
 }
@@ -190,10 +202,11 @@ class PlanReader {
   }
 
   int64_t stage(const Json& json) const {
-    if (static_cast<size_t>(read_count(json)) > plan_.boundaries.size()) {
-      throw Error(cat("the plan has no stage ", json.integer()));
+    const int64_t index = read_count(json);
+    if (static_cast<size_t>(index) > plan_.boundaries.size()) {
+      throw Error(cat("the plan has no stage ", index));
     }
-    return json.integer();
+    return index;
   }
 
   PlanInput input(const Json& json) const {
@@ -230,7 +243,7 @@ Plan plan_from_json(const Json& json) {
   if (format == nullptr || !format->is_string() || format->string() != kPlanFormat) {
     throw Error(cat("not a plan: it lacks \"format\": \"", kPlanFormat, "\""));
   }
-  const int64_t version = field(json, "version", &Json::integer);
+  const int64_t version = field(json, "version", read_integer);
   if (version > kPlanVersion) {
     throw Error(cat("the plan has format version ", version, ", but this release reads up to ",
                     kPlanVersion, "; upgrade preshape"));

@@ -35,8 +35,8 @@ std::string program_name(const Archive& archive) {
   if (is_torchscript(archive)) {
     fail(archive,
          "it is a TorchScript archive, and this build of preshape reads only torch.export's. "
-         "Export the model with torch.export, or build the CMake package, whose command links "
-         "LibTorch and reads TorchScript (docs/cpp.md)");
+         "Export the model with torch.export, or build the CMake package (docs/cpp.md) and run "
+         "its preshape-torchscript with the same arguments");
   }
   if (archive.find("data.pkl") != nullptr) {
     fail(archive, "it is a checkpoint from torch.save, with no graph; use torch.export.save");

@@ -83,6 +83,18 @@ def test_guards_and_ranges_become_conditions(strict):
             plan.boundaries(*shapes)
 
 
+def test_stage_0_takes_the_model_s_arguments():
+    program = guarded()
+    first = preshape.stage_module(program, preshape.plan(program, SPLIT), 0)
+    ids, extra, bias = torch.ones(2, 4, dtype=torch.long), {"sizes": [torch.ones(4)]}, torch.ones(2)
+    (hidden,) = first(ids, bias=bias, factor=3, extra=extra)
+    torch.testing.assert_close(hidden, first.embed.weight[ids] * 3 + 2 + 1)
+    with pytest.raises(preshape.Error, match=r"traced with \[3\], but got \[4\]"):
+        first(ids, extra, 4, bias=bias)
+    with pytest.raises(preshape.Error, match="takes 3 tensors, not 1"):
+        first(ids)
+
+
 def test_a_static_plan_says_so():
     program = export(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.zeros(2, 4), dims=())
     plan = preshape.plan(program, stages=2)

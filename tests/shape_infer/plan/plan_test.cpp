@@ -34,7 +34,7 @@ TEST(Plan, OpensVersion1) {
 
 TEST(Plan, NeedsFewFieldsWhenWrittenByHand) {
   const Plan plan = plan_from_json(Json::parse(R"({"format": "preshape-plan", "version": 1,
-      "inputs": [{"shape": [2], "dtype": "int64"}],
+      "inputs": [{"shape": [2.0], "dtype": "int64"}],
       "boundaries": [[{"shape": [2, "4*4"], "dtype": "float16", "requires_grad": true}]]})"));
   EXPECT_EQ(plan.stages.size(), 2);
   EXPECT_THAT(plan.evaluate(0, plan.bind({{2}})),

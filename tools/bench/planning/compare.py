@@ -24,6 +24,15 @@ BUILD = Path(__file__).resolve().parents[3] / "build"
 PRESHAPE = Path(sys.executable).with_name("preshape")
 
 
+class Logits(torch.nn.Module):
+    def __init__(self, net: torch.nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.net(ids, use_cache=False).logits
+
+
 def archive(layers: int) -> Path:
     path = BUILD / "bench" / f"llama70b-{layers}-layers-torch{torch.__version__}.pt2"
     if path.exists():
@@ -43,12 +52,7 @@ def archive(layers: int) -> Path:
         model = LlamaForCausalLM(config).bfloat16()
         ids = torch.zeros(2, 128, dtype=torch.long)
     dynamic = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
-    program = torch.export.export(
-        model,
-        (ids,),
-        {"use_cache": False, "return_dict": False},
-        dynamic_shapes=(dynamic, None, None),
-    )
+    program = torch.export.export(Logits(model), (ids,), dynamic_shapes=(dynamic,))
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.export.save(program, path.with_suffix(".part.pt2"))
     return path.with_suffix(".part.pt2").rename(path)

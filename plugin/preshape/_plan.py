@@ -89,7 +89,7 @@ def plan(
     if isinstance(split, str):
         split = split.split(",")
     request = json.dumps({"split": list(split or ()), "stages": stages, "rules_only": rules_only})
-    paths = program if isinstance(program, list | tuple) else [program]
+    paths: Sequence[Any] = program if isinstance(program, list | tuple) else [program]
     if all(isinstance(path, str | os.PathLike) for path in paths):
         return Plan(call("plan_files", [os.fspath(path) for path in paths], request))
     return Plan(call("plan_program", program_json(program), request))

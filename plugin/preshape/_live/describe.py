@@ -64,7 +64,7 @@ class Describer:
         self.shared_state: dict[int, Any] = {}
         self._follow_code = follow_code
         self._functions: dict[Any, str] = {}
-        self._pending: deque[tuple[types.FunctionType, bool]] = deque()
+        self._pending: deque[tuple[types.FunctionType, str | None]] = deque()
         self._names = {"forward", "__call__"}
         self._namespaces: dict[Any, set[str]] = {}
         self._objects: dict[int, tuple[Any, str]] = {}
@@ -205,16 +205,18 @@ class Describer:
             self._functions[function] = f"{function.__qualname__}#{len(self._functions)}"
             module = function.__globals__.get("__name__", "")
             if not is_platform(module):
-                self._pending.append((function, self._is_near(module)))
+                self._pending.append((function, self._library))
             elif hasattr(function, "__wrapped__"):
                 self._functions[function] += self.value(function.__wrapped__)
         return self._functions[function]
 
-    def _describe_function(self, function: types.FunctionType, near: bool) -> None:
+    def _describe_function(self, function: types.FunctionType, reached_from: str | None) -> None:
         names: set[str] = set()
         texts = [_code_text(function.__code__, names)]
         scope = function.__globals__
         module = scope.get("__name__", "")
+        with self._within(reached_from):
+            near = self._is_near(module)
         self._library = module if is_library(module) else None
         if near:
             self._names |= names
@@ -231,7 +233,7 @@ class Describer:
             self.shared_state[id(cell)] = cell
             if isinstance(content, types.FunctionType):
                 # A decorator's wrapper leads to the function that it wraps, wherever that is.
-                with self._within(None if near else self._library):
+                with self._within(None if near else reached_from):
                     texts.append(self.value(content))
             elif near:
                 texts.append(self.value(content))
@@ -257,7 +259,8 @@ class Describer:
         self._library = None
         # torch.ops.library.name reaches a custom operator by its name alone.
         for qualified, operator in sorted(torch._library.custom_ops.OPDEFS.items()):
-            if qualified.rpartition(":")[2] in self._names and qualified not in self.code:
+            library, _, name = qualified.partition("::")
+            if library in self._names and name in self._names and qualified not in self.code:
                 found = True
                 self.code[qualified].append(self.value(operator))
         return found

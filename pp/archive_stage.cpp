@@ -106,6 +106,7 @@ Stage archive_stage(const std::filesystem::path& path, const Plan& plan, int ind
   }
   const preshape::Stage& part = parts[index];
   std::vector<Argument> results;
+  results.reserve(part.sent.size());
   for (const ValueId id : part.sent) results.push_back({id});
   if (index + 1 == std::ssize(parts)) results = model.graph.outputs;
 

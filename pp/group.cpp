@@ -144,7 +144,7 @@ struct Group::State {
 };
 
 Group::Group(std::unique_ptr<Transport> transport, milliseconds timeout) {
-  const int size = launch_number("WORLD_SIZE", 1, 1 << 20);
+  const int size = launch_number("WORLD_SIZE", 1, 1'000'000);
   const int rank = launch_number("RANK", 0, size - 1);
   const std::string host = launch_variable("MASTER_ADDR");
   const char* agent = std::getenv("TORCHELASTIC_USE_AGENT_STORE");

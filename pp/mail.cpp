@@ -12,7 +12,7 @@ namespace preshape::pp {
 namespace {
 
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kMaxTensorBytes = int64_t{1} << 46;
+constexpr int64_t kMaxTensorBytes = 100'000'000'000'000;
 
 int64_t byte_count(const BoundTensor& tensor) {
   int64_t bytes = dtype_bytes(tensor.dtype);

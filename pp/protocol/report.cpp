@@ -16,7 +16,7 @@ namespace preshape {
 namespace {
 
 constexpr int64_t kVersion = 1;
-constexpr size_t kMaxReportBytes = size_t{1} << 30;
+constexpr size_t kMaxReportBytes = size_t{1} << 30U;
 
 void read_report(const std::filesystem::path& path, std::vector<StepRecord>& records) {
   const std::string text = read_file(path, kMaxReportBytes);

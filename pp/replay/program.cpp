@@ -90,7 +90,7 @@ Reader reader_of(const Argument& argument, const c10::TypePtr& type, const Place
   return [items, item_type = list_type->getElementType()](const Values& values) {
     c10::impl::GenericList made(item_type);
     for (const Reader& item : items) made.push_back(item(values));
-    return IValue(std::move(made));
+    return IValue(made);
   };
 }
 

@@ -154,7 +154,7 @@ uintmax_t cache_limit_bytes() {
                       printable(text), '"'));
     }
   }
-  return static_cast<uintmax_t>(megabytes * (1 << 20));
+  return static_cast<uintmax_t>(megabytes * 1024 * 1024);
 }
 
 }  // namespace preshape

@@ -13,7 +13,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMaxEntryBytes = size_t{64} << 20;
+constexpr size_t kMaxEntryBytes = size_t{64} << 20U;
 constexpr size_t kDigits = 32;
 constexpr std::string_view kSuffix = ".entry";
 constexpr size_t kNameLength = (2 * kDigits) + 1 + kSuffix.size();

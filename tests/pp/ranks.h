@@ -112,7 +112,7 @@ inline std::vector<std::string> run_ranks(const Launch& launch,
     int status = 0;
     ::waitpid(child, &status, 0);
     endings.push_back(WIFSIGNALED(status) ? cat("signal ", WTERMSIG(status))
-                                          : read_file(folder / cat(endings.size()), 1 << 20));
+                                          : read_file(folder / cat(endings.size()), 1'000'000));
   }
   std::filesystem::remove_all(folder);
   return endings;

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import preshape
 import torch
 import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -22,29 +23,36 @@ TORCHRUN = [TOOLS / "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--
 WIDTH, LAYERS, BATCH, LENGTH, MICROBATCHES, STEPS = 512, 4, 2, 256, 2, 7
 
 
-def python_rank(report: Path) -> None:
-    """One rank of the peer: transformers' own modules, cut where the plan cuts them."""
+class HandSplit(torch.nn.Module):
+    """transformers' own modules. Unlike the exported graph, they use no attention mask."""
+
+    def __init__(self, rank: int) -> None:
+        super().__init__()
+        model = small_gpt2(WIDTH, LAYERS)
+        body, half = model.transformer, LAYERS // 2
+        self.first, self.tied = rank == 0, body.wte.weight
+        self.ends = torch.nn.ModuleList([body.wte, body.wpe] if self.first else [body.ln_f])
+        self.blocks = torch.nn.Sequential(*body.h[rank * half : (rank + 1) * half])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if self.first:
+            return self.blocks(self.ends[0](x) + self.ends[1](torch.arange(x.shape[1])))
+        return torch.nn.functional.linear(self.ends[0](self.blocks(x)), self.tied)
+
+
+def python_rank(exported: list[Path], report: Path) -> None:
+    """One rank of a peer: the stage that C++ replays, given its archive and plan, or HandSplit."""
     dist.init_process_group("gloo")
     rank = dist.get_rank()
-    model = small_gpt2(WIDTH, LAYERS)
-    body, half = model.transformer, LAYERS // 2
-
-    class Part(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            ends = [body.wte, body.wpe] if rank == 0 else [body.ln_f, model.lm_head]
-            self.ends = torch.nn.ModuleList(ends)
-            self.blocks = torch.nn.Sequential(*body.h[rank * half : (rank + 1) * half])
-
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            if rank == 0:
-                return self.blocks(body.wte(x) + body.wpe(torch.arange(x.shape[1])))
-            return model.lm_head(body.ln_f(self.blocks(x)))
+    if exported:
+        program, plan = torch.export.load(exported[0]), preshape.Plan.load(exported[1])
+        part = preshape.stage_module(program, plan, rank)
+    else:
+        part = HandSplit(rank)
 
     def loss(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(logits.flatten(0, 1), target.flatten())
 
-    part = Part()
     schedule = Schedule1F1B(PipelineStage(part, rank, 2, torch.device("cpu")), MICROBATCHES, loss)
     optimizer = torch.optim.SGD(part.parameters(), lr=1e-3)
     tokens = torch.arange(MICROBATCHES * BATCH * LENGTH).view(-1, LENGTH) * 7
@@ -52,7 +60,8 @@ def python_rank(report: Path) -> None:
         for _ in range(STEPS):
             start = time.time()
             schedule.step(tokens % 97) if rank == 0 else schedule.step(target=(tokens + 7) % 97)
-            dist.all_reduce(body.wte.weight.grad)
+            if not exported:
+                dist.all_reduce(part.tied.grad)
             print(json.dumps({"start": start, "seconds": time.time() - start}), file=file)
             optimizer.step()
             optimizer.zero_grad()
@@ -84,10 +93,12 @@ def compare(folder: Path, runs: int) -> None:
     )
     train = [*TORCHRUN, "--no-python", TRAIN, "--model", archive, "--plan", plan, "--steps", STEPS]
     train += ["--batch", BATCH, "--lengths", LENGTH, "--microbatches", MICROBATCHES]
+    python = [*TORCHRUN, "-m", "tools.bench.cpp_pipeline", "--peer"]
     commands = {
         "C++, serial round": train,
         "C++, --preshape": [*train, "--preshape"],
-        "Python, Schedule1F1B": [*TORCHRUN, "-m", "tools.bench.cpp_pipeline", "--rank"],
+        "Python, same graph": [*python, archive, plan],
+        "Python, hand split": python,
     }
     results: dict[str, list[dict[str, float]]] = {name: [] for name in commands}
     for index in range(runs):
@@ -103,7 +114,7 @@ def compare(folder: Path, runs: int) -> None:
             seconds = [times[step] for times in each]
             ratios = sorted(theirs / own for theirs, own in zip(seconds, ours, strict=True))
             print(
-                f"{step:6} step  {name:20} {statistics.median(seconds):6.3f} s  "
+                f"{step:6} step  {name:18} {statistics.median(seconds):6.3f} s  "
                 f"{statistics.median(ratios):.2f}x the flag's ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             )
 
@@ -111,10 +122,10 @@ def compare(folder: Path, runs: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--peer", nargs="*", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.rank:
-        python_rank(Path(os.environ["PRESHAPE_REPORT"]))
+    if args.peer is not None:
+        python_rank(args.peer, Path(os.environ["PRESHAPE_REPORT"]))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             compare(Path(scratch), args.runs)

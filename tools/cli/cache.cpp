@@ -17,7 +17,7 @@ void print(const std::string& line) { std::puts(printable(line).c_str()); }
 
 std::string size_text(uintmax_t bytes) {
   if (bytes < 10'000) return cat(bytes, " B");
-  return bytes < 10'000'000 ? cat(bytes >> 10, " KiB") : cat(bytes >> 20, " MiB");
+  return bytes < 10'000'000 ? cat(bytes >> 10U, " KiB") : cat(bytes >> 20U, " MiB");
 }
 
 std::string age_text(const CacheEntry& entry) {

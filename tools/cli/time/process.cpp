@@ -108,7 +108,7 @@ std::string run_process(const std::vector<std::string>& command,
     }
     std::this_thread::sleep_for(kPoll);
   }
-  if (received != 0) throw Interrupted{received};
+  if (received != 0) throw Interrupted(received);
   if (WIFSIGNALED(status)) return cat("was ended by signal ", WTERMSIG(status));
   return WEXITSTATUS(status) == 0 ? "" : cat("exited with status ", WEXITSTATUS(status));
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -22,8 +23,9 @@ class Workspace {
   std::filesystem::path path_;
 };
 
-struct Interrupted {
-  int signal = 0;
+struct Interrupted : std::exception {
+  explicit Interrupted(int signal) : signal(signal) {}
+  int signal;
 };
 
 /// Runs `command` with `variables` added to the environment and both outputs in the file `log`.

@@ -38,7 +38,7 @@ int run_count(const Arguments& arguments) {
 /// Checked before the runs, which may take hours.
 std::optional<fs::path> output_path(const Arguments& arguments, const std::string& option) {
   if (!arguments.has(option)) return std::nullopt;
-  const fs::path path = fs::absolute(expand_home(*arguments.get(option)));
+  fs::path path = fs::absolute(expand_home(*arguments.get(option)));
   const fs::path written = fs::is_other(path) ? path : path.parent_path();
   if (fs::is_directory(path) || ::access(written.c_str(), W_OK) != 0) {
     throw Error(cat(option, " cannot write ", printable(path.string())));

@@ -96,7 +96,7 @@ def test_the_guard_stops_a_change_that_the_key_cannot_see_and_the_next_run_works
 
 def from_file(paths, lengths=(5,)):
     preshape.enable(plan=paths[dist.get_rank()])
-    trainer = Trainer(layers(None, lambda s, x: s.map(x)[:, 1:], None))
+    trainer = Trainer(layers(None, lambda s, x: s.map(x[:, 1:]), None))
     try:
         for length in lengths:
             trainer.step(data(8, length))

@@ -3,6 +3,7 @@
 eager      2 ranks, against the probe and against shapes supplied by hand
 compiled   2 ranks, torch.compile with an empty compile cache for each rank
 depth      2 to 16 ranks, with a simulated start-up delay in each stage
+trainer    one run of the compiled job, as the environment says, for `preshape time`
 """
 
 from __future__ import annotations
@@ -120,9 +121,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("benchmark", choices=["eager", "compiled", "depth"])
+    parser.add_argument("benchmark", choices=["eager", "compiled", "depth", "trainer"])
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
+    if args.benchmark == "trainer":
+        on_ranks(2, partial(train, Setup(compiled=True, steps=2), "environment", ""))
+        return
     print(f"PyTorch {torch.__version__}; seconds, median (range) of {args.runs} runs")
     variants = ["stock", "cold", "warm"]
     if args.benchmark == "depth":

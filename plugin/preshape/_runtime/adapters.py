@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage, schedules
+from torch.distributed.pipelining import PipelineStage, _backward, schedules
 from torch.distributed.pipelining import stage as stages_module
 
 from .._patches import Patches
@@ -23,6 +23,8 @@ TRANSPORT = (
     "_retrieve_recv_activations",
     "_retrieve_recv_grads",
 )
+# Whether the split backward of zero-bubble schedules copes with tensors that have no gradient.
+SPLITS_AROUND_CONSTANTS = hasattr(_backward, "_autograd_grad_for_inputs")
 # Shapes and dtypes of the local tensors; None where a stage has none.
 Metas = list[tuple[list[int], torch.dtype]] | None
 
@@ -88,6 +90,10 @@ class ShapeExchangeAdapter:
 
     def take_over(self, stage: Any, inputs: int, patches: Patches) -> None:
         """Readies a stage that receives up to `inputs` tensors, and that PyTorch has not set up."""
+        self.drop_checks(stage, patches)
+
+    def drop_checks(self, stage: Any, patches: Patches) -> None:
+        """The guard takes their place, and also tells the other ranks."""
         patches.set(stage, "_validate_fwd_input", lambda *_: None)
         patches.set(stage, "_validate_fwd_outputs", lambda *_: None)
 
@@ -115,8 +121,11 @@ class VoteAdapter(ShapeExchangeAdapter):
 
     sends_alone = True
 
-    def take_over(self, stage: Any, inputs: int, patches: Patches) -> None:
+    def drop_checks(self, stage: Any, patches: Patches) -> None:
         patches.set(stage, "_runtime_validate", False)
+
+    def take_over(self, stage: Any, inputs: int, patches: Patches) -> None:
+        self.drop_checks(stage, patches)
         # The backward pass reads only how many there are.
         patches.set(stage, "_stage_meta", type(stage._stage_meta)(inputs=(None,) * inputs))
 

@@ -122,6 +122,8 @@ class Driver(Stock):
         if self._mode == "stock":
             return []
         if self._mode == "fallback":
+            for stage in self._senders:
+                self._adapter.drop_checks(stage, patches)
             return [
                 Guard(stage, partial(self._probed, stage), self._fault, patches, local=True)
                 for stage in self._senders

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from .._patches import Patches
 from .._tensors import Layouts, Spec, dense, outputs_of
-from .adapters import TRANSPORT, ShapeExchangeAdapter, global_rank
+from .adapters import SPLITS_AROUND_CONSTANTS, TRANSPORT, ShapeExchangeAdapter, global_rank
 from .buffers import BufferPool
 
 _ACTIVATIONS, _GRADIENTS = "activations", "gradients"
@@ -26,7 +26,9 @@ class Transport:
         self._outputs: list[list[Spec]] = []
         self._pools: dict[tuple[str, int], BufferPool] = {}
         self._arrived: dict[tuple[str, int], list[torch.Tensor | None]] = {}
-        self._postponed: dict[int, Any] = {}
+        # The microbatches whose backward ran in one piece though the schedule splits it.
+        self._whole: set[int] = set()
+        self._backwards = 0
 
     def install(
         self, inputs: list[list[Spec]], outputs: list[list[Spec]], patches: Patches
@@ -35,7 +37,8 @@ class Transport:
         stage = self._stage
         self._inputs, self._outputs = inputs, outputs
         self._arrived.clear()
-        self._postponed.clear()
+        self._whole.clear()
+        self._backwards = 0
         for pool in self._pools.values():
             pool.release_escaped()
         self._send_activations = stage.get_fwd_send_ops
@@ -96,20 +99,23 @@ class Transport:
     def backward_one_chunk(
         self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, **options: Any
     ) -> None:
-        # PyTorch's split backward finds weight gradients on the way to input gradients. After a
-        # frozen stage there is no such way, so the whole backward runs in the weights' turn.
-        needed = any(spec["gradient"] for spec in self._inputs[bwd_chunk_id])
-        if full_backward or needed or self._stage.is_first or self._stage.dw_builder:
-            self._backward(bwd_chunk_id, loss=loss, full_backward=full_backward, **options)
-        else:
-            self._postponed[bwd_chunk_id] = loss
+        self._backwards += 1
+        if not full_backward and not self._can_split(bwd_chunk_id):
+            self._whole.add(bwd_chunk_id)
+            full_backward, options["last_backward"] = True, self._backwards == len(self._inputs)
+        self._backward(bwd_chunk_id, loss=loss, full_backward=full_backward, **options)
 
     def backward_weight_one_chunk(self, bwd_chunk_id: int, **options: Any) -> None:
-        if bwd_chunk_id in self._postponed:
-            loss = self._postponed.pop(bwd_chunk_id)
-            self._backward(bwd_chunk_id, loss=loss, full_backward=True, **options)
-        else:
+        if bwd_chunk_id not in self._whole:
             self._backward_weight(bwd_chunk_id, **options)
+
+    def _can_split(self, microbatch: int) -> bool:
+        """PyTorch's split backward finds weight gradients only on its way to input gradients."""
+        if self._stage.is_first or self._stage.dw_builder:
+            return True
+        inputs = [spec["gradient"] for spec in self._inputs[microbatch]]
+        outputs = [spec["gradient"] for spec in self._outputs[microbatch]]
+        return any(inputs) and (SPLITS_AROUND_CONSTANTS or all(inputs + outputs))
 
     def _receive(
         self, kind: str, microbatch: int, specs: list[Spec], side: int

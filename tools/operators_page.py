@@ -32,7 +32,8 @@ is an error that names the operator.
   That shows only in `requires_grad`, under `no_grad` or after a write in place.
 - Rules take the default dtype to be float32. Autocast around a whole trace, or another default
   dtype, shows only in the recorded types, so `--rules-only` misses it.
-- Autocast is modelled for the CPU and for CUDA. Other devices take CUDA's lists.
+- Autocast is modelled for the CPU and for CUDA. Other devices take CUDA's lists. A region applies
+  to the device that was traced, so one for CUDA does nothing in a trace on the meta device.
 
 ## TorchScript
 

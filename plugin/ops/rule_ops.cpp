@@ -14,28 +14,35 @@
 namespace preshape::ops {
 namespace {
 
+bool all_bound(const std::set<std::string>& symbols, const Bindings& values) {
+  return std::ranges::all_of(symbols,
+                             [&](const std::string& name) { return values.contains(name); });
+}
+
 /// Null if it depends on data.
-Json evaluate(const Expr& size, const Bindings& values) {
+Json evaluate(const Expr& given, const Facts& facts, const Bindings& values) {
+  const Expr size = facts.simplify(given);
   std::set<std::string> symbols;
   size.collect_symbols(symbols);
-  const auto bound = [&values](const std::string& name) { return values.contains(name); };
-  return std::ranges::all_of(symbols, bound) ? Json(size.evaluate(values)) : Json();
+  return all_bound(symbols, values) ? Json(size.evaluate(values)) : Json();
 }
 
 /// A tensor is its shape, dtype and requires_grad.
-Json evaluate(const Type& type, const Bindings& values) {
+Json evaluate(const Type& type, const Facts& facts, const Bindings& values) {
   if (const auto* tensor = std::get_if<TensorType>(&type)) {
     Json::Array shape;
-    for (const Expr& size : tensor->shape) shape.push_back(evaluate(size, values));
+    for (const Expr& size : tensor->shape) shape.push_back(evaluate(size, facts, values));
     return Json::Array{shape, dtype_name(tensor->dtype), tensor->requires_grad};
   }
-  if (const auto* integer = std::get_if<Expr>(&type)) return evaluate(*integer, values);
+  if (const auto* integer = std::get_if<Expr>(&type)) return evaluate(*integer, facts, values);
   return std::holds_alternative<Unknown>(type) ? Json("unknown") : Json();
 }
 
 std::optional<Json> broken_condition(const Inference& inference, const Bindings& values) {
   for (const Condition& condition : inference.facts.assumed()) {
-    if (inference.facts.hint(condition).has_value() && !condition.evaluate(values)) {
+    std::set<std::string> symbols;
+    condition.collect_symbols(symbols);
+    if (all_bound(symbols, values) && !condition.evaluate(values)) {
       return Json().set("outside", condition.str());
     }
   }
@@ -70,7 +77,7 @@ class OneCall {
     if (const auto broken = broken_condition(inference, grown_)) return *broken;
     Json::Array types;
     for (const ValueId output : model_.graph.nodes[0].outputs) {
-      types.push_back(evaluate(inference.types[output.index], grown_));
+      types.push_back(evaluate(inference.types[output.index], inference.facts, grown_));
     }
     return Json::Object{{"results", types}};
   }
@@ -158,7 +165,8 @@ std::string infer_values(const std::string& path, const std::vector<int64_t>& si
   if (const auto broken = broken_condition(inference, values)) return broken->dump();
   Json::Object types;
   for (size_t i = 0; i < inference.types.size(); ++i) {
-    types.emplace_back(model.graph.values[i].name, evaluate(inference.types[i], values));
+    types.emplace_back(model.graph.values[i].name,
+                       evaluate(inference.types[i], inference.facts, values));
   }
   return Json().set("values", std::move(types)).dump();
 }

@@ -64,9 +64,11 @@ void Call::require(const Condition& condition, std::string_view needs) {
   const Truth truth = facts_.decide(condition);
   if (truth == Truth::kTrue) return;
   check(truth == Truth::kUnknown, needs);
-  // What depends on data is for PyTorch to check as the model runs.
   if (const std::optional<bool> traced = facts_.hint(condition)) {
     check(*traced, needs);
+    facts_.assume(condition);
+  } else if (condition.kind == Condition::Kind::kEqual && !context_.in_branch) {
+    // PyTorch checks it as the model runs. Knowing it, pieces cut by data add up to a known size.
     facts_.assume(condition);
   }
 }
@@ -139,11 +141,11 @@ void Call::set_autocast(std::string_view device, DType dtype) {
 double Call::cost() const {
   const auto* first = results_.empty() ? nullptr : std::get_if<TensorType>(&results_.front());
   if (first == nullptr || gradient_ == Gradient::kView) return 0;
-  const auto traced = [this](const Expr& size) {
+  const auto estimate = [this](const Expr& size) {
     return static_cast<double>(size.constant() ? *size.constant() : facts_.hint(size).value_or(1));
   };
-  double total = traced(work_);
-  for (const Expr& size : first->shape) total *= traced(size);
+  double total = estimate(work_);
+  for (const Expr& size : first->shape) total *= estimate(size);
   return total;
 }
 

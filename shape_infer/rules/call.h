@@ -40,6 +40,8 @@ struct Context {
   bool rules_only = false;
   /// The index of the outermost node under way.
   uint32_t node = 0;
+  /// Whether the node is in a branch that may not run.
+  bool in_branch = false;
 };
 
 /// One node, as its rule sees it. Accessors throw Refusal if an argument is of another kind, so an
@@ -86,6 +88,8 @@ class Call {
   bool less(const Expr& left, const Expr& right);
   /// Whether the facts prove it. Assumes nothing.
   bool known(const Condition& condition) const;
+  /// The value at the traced sizes, if it does not depend on data. Assumes nothing.
+  std::optional<int64_t> traced(const Expr& value) const { return facts_.hint(value); }
   bool depends_on_data(const Expr& value) const;
   Expr simplify(const Expr& value) const;
 

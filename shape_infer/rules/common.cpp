@@ -81,10 +81,10 @@ Expr broadcast(Call& call, const Expr& left, const Expr& right) {
     const Expr& other = left_is_plain ? right : left;
     return call.depends_on_data(plain) || call.is(plain, 1) ? other : plain;
   }
-  if (call.is(left, right)) return call.equal(left, right, kNeeds);
-  if (call.is(left, 1)) return right;
-  call.equal(right, 1, kNeeds);
-  return left;
+  if (call.traced(left) == call.traced(right)) return call.equal(left, right, kNeeds);
+  const bool left_stretches = call.traced(left) == 1;
+  call.equal(left_stretches ? left : right, 1, kNeeds);
+  return left_stretches ? right : left;
 }
 
 Shape broadcast(Call& call, const Shape& left, const Shape& right) {
@@ -104,8 +104,8 @@ void require_expandable(Call& call, const Shape& from, const Shape& to) {
   for (size_t i = 0; i < from.size(); ++i) {
     const Expr& wanted = to[to.size() - from.size() + i];
     if (is_one(from[i]) || from[i].same(wanted)) continue;
-    if (call.depends_on_data(from[i] - wanted) || call.is(from[i], wanted)) continue;
-    call.equal(from[i], 1, kNeeds);
+    if (call.depends_on_data(from[i]) || call.depends_on_data(wanted)) continue;
+    call.equal(from[i], call.traced(from[i]) == call.traced(wanted) ? wanted : 1, kNeeds);
   }
 }
 

@@ -17,8 +17,8 @@ struct InferOptions {
 struct Inference {
   /// One for each of the model's graph.values. Sizes that depend on data hold hintless symbols.
   std::vector<Type> types;
-  /// The model's facts, and every condition that a rule had to assume. No rule assumes anything
-  /// about a hintless symbol.
+  /// The model's facts, and every condition that a rule had to assume. Those on hintless
+  /// symbols are PyTorch's to check as the model runs.
   Facts facts;
   /// For each hintless symbol, the index of the node that produced it.
   std::map<std::string, uint32_t> origins;

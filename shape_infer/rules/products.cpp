@@ -70,7 +70,7 @@ void outer(Call& call) {
   const int first = call.name() == "addr" ? 1 : 0;
   const Shape shape = concat(ranked(call, first, 1, 1).shape, ranked(call, first + 1, 1, 1).shape);
   if (first == 1) require_expandable(call, call.tensor(0).shape, shape);
-  call.give(shape, result_type(call, {0, 1, 2}));
+  call.give(shape, promote(call, call.tensor(0).dtype, result_type(call, {1, 2})));
 }
 
 void vecdot(Call& call) {

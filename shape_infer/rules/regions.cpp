@@ -75,15 +75,19 @@ double Walker::run_branches(const Node& node, Call& call) {
   if (node.arguments.empty()) throw Error("needs a predicate");
   const Type predicate = type_of(node.arguments[0].argument);
   const auto* condition = std::get_if<Condition>(&predicate);
-  if (condition != nullptr && context_.inference.facts.hint(*condition)) {
-    // One branch may be valid only at the sizes that choose it, so the plan keeps to the traced
-    // one.
-    return run_nested(node, call.holds(*condition) ? 1 : 2, operands, mode_);
-  }
+  const bool by_size =
+      condition != nullptr && context_.inference.facts.hint(*condition).has_value();
+  const auto merge = [&](const Expr& left, const Expr& right, size_t dim, Range range) {
+    if (call.known(eq(left, right))) return left;
+    if (!by_size) return call.from_data(dim, range);
+    return call.holds(*condition) ? left : right;
+  };
 
+  const bool was_in_branch = std::exchange(context_.in_branch, true);
   const double first_cost = run_nested(node, 1, operands, mode_);
   const std::vector<Type> first = results_;
   const double cost = std::max(first_cost, run_nested(node, 2, operands, mode_));
+  context_.in_branch = was_in_branch;
   const std::vector<Type> second = std::exchange(results_, {});
   call.check(first.size() == second.size(), "branches that give the same number of results");
   bool operand_requires_grad = false;
@@ -99,7 +103,9 @@ double Walker::run_branches(const Node& node, Call& call) {
       const auto* integer = std::get_if<Expr>(&first[i]);
       const auto* other = std::get_if<Expr>(&second[i]);
       if (integer != nullptr && other != nullptr) {
-        results_.emplace_back(integer->same(*other) ? *integer : call.from_data(0, {}));
+        results_.emplace_back(merge(*integer, *other, 0, {}));
+      } else if (std::holds_alternative<Condition>(first[i])) {
+        results_.emplace_back(eq(call.from_data(0, {.min = 0, .max = 1}), 1));
       } else {
         results_.push_back(std::holds_alternative<Unknown>(second[i]) ? second[i] : first[i]);
       }
@@ -111,9 +117,7 @@ double Walker::run_branches(const Node& node, Call& call) {
     // cond is one autograd function: its results need gradients if any operand does.
     merged.requires_grad = operand_requires_grad && is_differentiable(merged.dtype);
     for (size_t dim = 0; dim < merged.shape.size(); ++dim) {
-      if (!call.known(eq(left->shape[dim], right->shape[dim]))) {
-        merged.shape[dim] = call.from_data(dim, {.min = 0});
-      }
+      merged.shape[dim] = merge(left->shape[dim], right->shape[dim], dim, {.min = 0});
     }
     results_.emplace_back(std::move(merged));
   }

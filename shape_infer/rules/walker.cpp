@@ -101,12 +101,7 @@ double Walker::step(const Node& node) {
     } else if (summary.placed != nullptr) {
       tensor->device = summary.placed->device;
     }
-    // A trace made under autocast, or with another default dtype, shows that nowhere else.
-    if (context_.rules_only || i >= node.outputs.size()) continue;
-    const auto* seen = std::get_if<TensorType>(&graph_.values.at(node.outputs[i].index).recorded);
-    if (seen != nullptr && is_floating(seen->dtype) && is_floating(tensor->dtype)) {
-      tensor->dtype = seen->dtype;
-    }
+    if (!context_.rules_only && i < node.outputs.size()) refine(*tensor, node.outputs[i], call);
   }
   const double cost = call.cost();
   if (target.in_place && self != nullptr) write_in_place(node, requires_grad, call);
@@ -153,6 +148,19 @@ void Walker::apply_autocast(const Node& node, const Operator& entry, const Summa
   if (!region->second || cast == Cast::kNone) return;
   const bool lower = cast == Cast::kLower || (cast == Cast::kWidest && !summary.has_float32);
   call.set_autocast(device, lower ? *region->second : DType::kFloat32);
+}
+
+void Walker::refine(TensorType& tensor, ValueId output, const Call& call) const {
+  const auto* seen = std::get_if<TensorType>(&graph_.values.at(output.index).recorded);
+  if (seen == nullptr) return;
+  // A trace made under autocast, or with another default dtype, shows that nowhere else.
+  if (is_floating(seen->dtype) && is_floating(tensor.dtype)) tensor.dtype = seen->dtype;
+  if (context_.inference.origins.empty() || seen->shape.size() != tensor.shape.size()) return;
+  for (size_t dim = 0; dim < tensor.shape.size(); ++dim) {
+    if (call.depends_on_data(tensor.shape[dim]) && !call.depends_on_data(seen->shape[dim])) {
+      tensor.shape[dim] = seen->shape[dim];
+    }
+  }
 }
 
 void Walker::use_recorded(const Node& node, const Unknown& otherwise) {

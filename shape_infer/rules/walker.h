@@ -39,6 +39,8 @@ class Walker {
   double step(const Node& node);
   void summarize(const Argument& argument, Summary& summary) const;
   void apply_autocast(const Node& node, const Operator& entry, const Summary& summary, Call& call);
+  /// Takes from the recorded type what a rule cannot know.
+  void refine(TensorType& tensor, ValueId output, const Call& call) const;
   void use_recorded(const Node& node, const Unknown& otherwise);
   void write_in_place(const Node& node, bool requires_grad, Call& call);
   void store(const Node& node, bool as_alias);

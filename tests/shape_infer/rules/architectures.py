@@ -183,7 +183,7 @@ def blocks(model, program):
     members = {
         f"{name}.{child}"
         for name, module in model.named_modules()
-        if isinstance(module, lists)
+        if isinstance(module, lists) and ".parametrizations." not in name
         for child, _ in module.named_children()
     }
     found = {}

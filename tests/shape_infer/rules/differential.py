@@ -183,10 +183,15 @@ class Comparison:
                 for operator, inputs in calls_of(info.op, bad.sample_input)[-1:]:
                     self.compare(operator, inputs)
 
+    def operators(self, verdict):
+        """An operator and its in-place variant count as one."""
+        return {name.removesuffix("_") for name in self.verdicts[verdict]}
+
     def summary(self):
         lines = [f"{self.samples} OpInfo samples made a new call that was inferred"]
-        for verdict, operators in sorted(self.verdicts.items()):
-            lines.append(f"{verdict}: {self.count(verdict)} calls of {len(operators)} operators")
+        for verdict in sorted({*self.verdicts, "wrong"}):
+            operators = len(self.operators(verdict))
+            lines.append(f"{verdict}: {self.count(verdict)} calls of {operators} operators")
         return "\n".join(lines)
 
 

@@ -10,9 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.shape_infer.rules.architectures import ARCHITECTURES, prepare
-from tests.shape_infer.rules.runs import inferred_values
+from tests.shape_infer.rules.architectures import ARCHITECTURES, SIZES, make_inputs, prepare
+from tests.shape_infer.rules.runs import inferred_values, real_run
 
 SAMPLE = ["llama", "t5", "mixtral", "mamba", "wav2vec2", "clip", "timm/test_resnet"]
 NAMES = list(ARCHITECTURES) if os.environ.get("ALL_ARCHITECTURES") else SAMPLE
@@ -31,6 +32,16 @@ def test_every_value(name):
     for run in record["runs"]:
         inferred = inferred_values(archive, run["inputs"])
         assert {value: inferred[value] for value in run["tensors"]} == run["tensors"]
+
+
+@pytest.mark.parametrize("name", ["llama", "timm/test_resnet"])
+def test_decomposed_to_core_aten(name, tmp_path):
+    program = torch.export.load(prepare(name)[0]).run_decompositions()
+    torch.export.save(program, tmp_path / "model.pt2")
+    inputs = [tensor for tensor, _ in make_inputs(ARCHITECTURES[name][0], *SIZES[1]).values()]
+    real = real_run(program, inputs)
+    inferred = inferred_values(tmp_path / "model.pt2", [tensor.shape for tensor in inputs])
+    assert {value: inferred[value] for value in real} == real
 
 
 @pytest.mark.parametrize("name", NAMES)

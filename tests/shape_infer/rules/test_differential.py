@@ -19,7 +19,7 @@ def test_opinfo_samples():
     print(comparison.summary())
     assert {name: calls[0] for name, calls in comparison.verdicts["wrong"].items()} == {}
     assert comparison.samples >= 10_000
-    assert len({name.removesuffix("_") for name in comparison.verdicts["right"]}) >= 300
+    assert len(comparison.operators("right")) >= 300
     assert comparison.count("rejected by both") >= 1_000
 
 

@@ -56,6 +56,16 @@ def branches(linear, x):
     return torch.cond(x.sum() > 0, lambda h: h.sin(), lambda h: h * 2, (linear(x),)) + 1
 
 
+def branches_on_size(linear, x):
+    return torch.cond(x.shape[0] > 8, lambda h: h.sin(), lambda h: h * 2, (linear(x),)) + 1
+
+
+def splits_by_data(linear, x):
+    chosen = (x[:, 0] > 0).sum()
+    pieces = x.split(torch.stack([chosen, x.shape[0] - chosen]).tolist())
+    return torch.cat([linear(piece) for piece in pieces])
+
+
 def routes(linear, x):
     rows = torch.nonzero(x[:, 0] > 0)[:, 0]
     return torch.zeros_like(x).index_add(0, rows, linear(x[rows])), x[x > 0]
@@ -75,7 +85,7 @@ def export(body, folder):
 
 
 @pytest.mark.parametrize(
-    "body", [no_grad, autocast, writes_through_a_view, branches, computes_sizes]
+    "body", [no_grad, autocast, writes_through_a_view, branches, branches_on_size, computes_sizes]
 )
 def test_every_value_is_that_of_a_real_run(body, tmp_path):
     program, archive = export(body, tmp_path)
@@ -92,6 +102,13 @@ def test_sizes_that_depend_on_data_stay_open(tmp_path):
     assert all(agrees(inferred[name], real[name]) for name in real)
     assert inferred["linear"] == [[None, 6], "float32", True]
     assert inferred["index_add"] == [[12, 6], "float32", True]
+
+
+def test_pieces_cut_by_data_add_up_again(tmp_path):
+    _, archive = export(splits_by_data, tmp_path)
+    inferred = inferred_values(archive, [(12, 6)])
+    assert inferred["linear"] == [[None, 6], "float32", True]
+    assert inferred["cat"] == [[12, 6], "float32", True]
 
 
 def test_an_operator_with_no_rule_takes_the_recorded_type(tmp_path):

@@ -19,7 +19,9 @@ from tests.shape_infer.rules.runs import observe
 
 COMMAND = Path(__file__).parents[3] / "build/dev/bin/preshape-torchscript"
 SAMPLE = ["llama", "bert", "timm/test_resnet"]
-NAMES = list(architectures.ARCHITECTURES) if os.environ.get("ALL_ARCHITECTURES") else SAMPLE
+# PyTorch cannot save a trace of BLOOM, whose activation is an autograd.Function.
+SAVABLE = [name for name in architectures.ARCHITECTURES if name != "bloom"]
+NAMES = SAVABLE if os.environ.get("ALL_ARCHITECTURES") else SAMPLE
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -30,7 +32,9 @@ def preshape(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, fails=False):
-        done = subprocess.run([COMMAND, *arguments], capture_output=True, text=True)
+        # Any build of the command shows a plan, and the plain one starts faster.
+        program = COMMAND if arguments[0] == "plan" else COMMAND.with_name("preshape")
+        done = subprocess.run([program, *arguments], capture_output=True, text=True)
         assert (done.returncode > 0) if fails else (done.returncode == 0), done.stderr
         return done.stderr if fails else done.stdout
 
@@ -44,11 +48,11 @@ def boundaries(preshape, inputs):
 
 
 class Watcher(TorchFunctionMode):
-    """Keeps the type of each tensor that a run has used or made so far."""
+    """Keeps the type of each tensor that a run has been given, used or made so far."""
 
-    def __init__(self):
+    def __init__(self, inputs):
         super().__init__()
-        self.seen = []
+        self.seen = [observe(tensor) for tensor in inputs]
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -60,7 +64,7 @@ class Watcher(TorchFunctionMode):
 def watch(model, blocks, inputs):
     """For each block, the type of its first input, and those of all the tensors before it."""
     found = {}
-    watcher = Watcher()
+    watcher = Watcher(inputs)
 
     def note(module, args, kwargs):
         found.setdefault(module, (observe(tree_leaves((args, kwargs))[0]), list(watcher.seen)))

@@ -22,7 +22,7 @@ is an error that names the operator.
 - `no_grad`, `enable_grad` and `autocast` regions are followed, and so is `torch.cond`.
 - Where a result depends on how two symbolic sizes compare, the plan keeps to what held in the
   trace, and lists that as a condition.
-- Sizes that depend on data, as after `nonzero`, may be used inside a stage but not cross a boundary.
+- Sizes that depend on data, as after `nonzero`, may not cross a boundary.
 
 ## Limits
 

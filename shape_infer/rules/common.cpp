@@ -65,7 +65,7 @@ Expr size_at(const Shape& shape, size_t dim) { return dim < shape.size() ? shape
 
 Expr clamp_index(Call& call, const Expr& index, const Expr& size) {
   // Tracers write an open end as the largest integer, or close to it.
-  constexpr int64_t kOpen = int64_t{1} << 62;
+  constexpr int64_t kOpen = INT64_MAX / 2;
   if (index.same(size) || index.constant() >= kOpen) return size;
   if (index.constant() == 0 || index.constant().value_or(0) <= -kOpen) return 0;
   return call.simplify(call.less(index, 0) ? max(index + size, 0) : min(index, size));

@@ -52,7 +52,9 @@ bool can_cast(DType from, DType to);
 void refuse_if_empty(const TensorType& tensor);
 /// The dtype that those of the tensor arguments that are present must share.
 DType same_dtype(Call& call, std::initializer_list<Key> keys);
+/// Returns `tensor` once it is checked.
 const TensorType& floating(Call& call, const TensorType& tensor);
+void floating(Call& call, TensorType&& tensor) = delete;
 
 /// The rule of an operator whose result is like its first argument.
 void like_first(Call& call);

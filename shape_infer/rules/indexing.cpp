@@ -6,6 +6,9 @@
 namespace preshape::rules {
 namespace {
 
+void indices(Call& call, TensorType&& tensor) = delete;
+
+/// Returns `tensor` once it is checked.
 const TensorType& indices(Call& call, const TensorType& tensor) {
   call.check(tensor.dtype == DType::kInt64 || tensor.dtype == DType::kInt32,
              "indices of dtype int64 or int32");

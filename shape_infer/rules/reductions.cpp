@@ -119,7 +119,8 @@ void softmax(Call& call) {
   const TensorType& self = scanned(call);
   const DType dtype =
       call.dtype("dtype", call.flag("half_to_float") ? DType::kFloat32 : self.dtype);
-  call.give(floating(call, {self.shape, dtype}));
+  const TensorType result{self.shape, dtype};
+  call.give(floating(call, result));
 }
 
 void sort(Call& call) { give_with_indices(call, scanned(call).shape); }

@@ -11,7 +11,7 @@
 namespace preshape {
 namespace {
 
-constexpr uint64_t kMaxScriptBytes = uint64_t{1} << 30;
+constexpr uint64_t kMaxScriptBytes = uint64_t{1} << 30U;
 
 /// What an archive's plan depends on, which is all that planning reads of it.
 class Source {

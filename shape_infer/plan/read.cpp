@@ -10,7 +10,7 @@
 namespace preshape {
 namespace {
 
-constexpr size_t kMaxPlanBytes = size_t{16} << 20;
+constexpr size_t kMaxPlanBytes = size_t{16} << 20U;
 
 /// An error with the path to the field that caused it, such as boundaries[1][0].shape[2].
 class FieldError : public Error {

@@ -96,7 +96,7 @@ void Archive::read(std::string_view name, std::span<char> bytes) const {
   } else {
     while (good && !bytes.empty()) {
       const int count =
-          unzReadCurrentFile(zip, bytes.data(), std::min<size_t>(bytes.size(), 1 << 30));
+          unzReadCurrentFile(zip, bytes.data(), std::min<size_t>(bytes.size(), 1U << 30U));
       good = count > 0;
       if (good) bytes = bytes.subspan(count);
     }

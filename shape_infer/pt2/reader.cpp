@@ -11,7 +11,7 @@ namespace {
 
 using namespace pt2;
 
-constexpr uint64_t kMaxJsonBytes = uint64_t{1} << 30;
+constexpr uint64_t kMaxJsonBytes = uint64_t{1} << 30U;
 
 Model (*torchscript_reader)(const std::filesystem::path&) = nullptr;
 

@@ -151,7 +151,7 @@ Expr floor_div(const Expr& left, const Expr& right) {
 Expr mod(const Expr& left, const Expr& right) {
   if (left.constant() && right.constant()) return checked_mod(left.offset(), right.offset());
   if (right.constant() && right.offset() < 0) return -mod(-left, -right);
-  const Expr rest = split(left, right).rest;
+  Expr rest = split(left, right).rest;
   if (rest.constant() == 0 || (rest.constant() && right.constant())) return rest;
   return opaque(Atom::Kind::kMod, rest, right);
 }

@@ -9,7 +9,7 @@ namespace {
 
 using Ranges = std::map<std::string, Range, std::less<>>;
 using Wide = __int128;
-constexpr Wide kInfinity = Wide{1} << 126;
+constexpr Wide kInfinity = Wide{INT64_MIN} * INT64_MIN;
 
 /// Each bound fits 64 bits or is infinite, so that no sum or product of two overflows.
 struct Bounds {

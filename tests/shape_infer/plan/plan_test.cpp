@@ -14,7 +14,7 @@ using testing::HasSubstr;
 const std::filesystem::path kFrozen = FROZEN_PLAN;
 
 Plan edited(const std::string& from, const std::string& to) {
-  std::string text = read_file(kFrozen, 1 << 20);
+  std::string text = read_file(kFrozen, 1U << 20U);
   return plan_from_json(Json::parse(text.replace(text.find(from), from.size(), to)));
 }
 
@@ -29,7 +29,7 @@ TEST(Plan, OpensVersion1) {
       plan.evaluate(1, values),
       ElementsAre(BoundTensor{
           "sharded", {600, 64}, DType::kFloat32, true, true, Sharding{{"tp"}, {2}, {"shard(1)"}}}));
-  EXPECT_EQ(to_json(plan).dump(), Json::parse(read_file(kFrozen, 1 << 20)).dump());
+  EXPECT_EQ(to_json(plan).dump(), Json::parse(read_file(kFrozen, 1U << 20U)).dump());
 }
 
 TEST(Plan, NeedsFewFieldsWhenWrittenByHand) {
@@ -61,7 +61,7 @@ TEST(Plan, RefusesShapesOutsideItsConditions) {
 TEST(Plan, RefusesSizesThatAreNegativeOrOverflow) {
   EXPECT_ERROR(edited("(half + 2)//3", "half - 9").evaluate(0, {{"batch", 1}, {"half", 4}}),
                "is negative");
-  EXPECT_ERROR(load_plan(kFrozen).evaluate(1, {{"batch", int64_t{1} << 55}, {"half", 4}}),
+  EXPECT_ERROR(load_plan(kFrozen).evaluate(1, {{"batch", INT64_MAX / 256}, {"half", 4}}),
                "boundary 1, sharded [2*batch*half, 64]: a size overflows");
 }
 

@@ -46,7 +46,7 @@ class Generator {
     const Wide b = y.value.value_or(0);
     const auto result = [&](const Expr& expr, Wide value, const char* start, const char* sign) {
       // Beyond this a further product would overflow the reference too.
-      const bool known = x.value && y.value && value <= Wide{1} << 63 && value >= -(Wide{1} << 63);
+      const bool known = x.value && y.value && value <= -Wide{INT64_MIN} && value >= INT64_MIN;
       if (x.value && y.value && (value > INT64_MAX || value < INT64_MIN)) overflowed = true;
       return Sample{expr, known ? std::optional(value) : std::nullopt,
                     cat(start, x.text, sign, y.text, ')')};
@@ -106,7 +106,7 @@ class Generator {
  private:
   int64_t number() {
     if (!huge_ || between(0, 1) == 0) return between(-6, 12);
-    const std::array<int64_t, 4> edges{INT64_MAX - 2, INT64_MIN, int64_t{1} << 32, -3037000500};
+    const std::array<int64_t, 4> edges{INT64_MAX - 2, INT64_MIN, 4294967296, -3037000500};
     return edges[between(0, 3)] + between(0, 2);
   }
 

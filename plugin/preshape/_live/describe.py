@@ -27,8 +27,8 @@ from .origin import is_library, is_platform, package_of
 PLAIN = frozenset({int, float, bool, complex, type(None), torch.dtype, torch.Size, range})
 _MAX_ITEMS = 4096
 _MAX_DEPTH = 6
-# Where a model was loaded from says nothing about its shapes.
-PROVENANCE = frozenset({"_name_or_path", "name_or_path", "_commit_hash"})
+# transformers' notes on where a model came from, which say nothing about its shapes.
+PROVENANCE = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "_original_object_hash"})
 
 
 def describe_tensor(tensor: torch.Tensor) -> str:

@@ -26,7 +26,7 @@ def execute(page, folder):
 )
 def test_snippets(page, tmp_path):
     ranks = 2 if "dist.get_rank" in page.read_text() else 1
-    run(ranks, execute, page, tmp_path, PRESHAPE_CACHE_DIR=tmp_path / "cache", PRESHAPE_STRICT=1)
+    run(ranks, execute, page, tmp_path, PRESHAPE_STRICT=1)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

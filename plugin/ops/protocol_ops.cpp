@@ -57,11 +57,11 @@ void channel_vote(int64_t handle, int64_t bits, const std::string& phase) {
 }
 
 int64_t channel_unanimous(int64_t handle) {
-  int64_t bits = -1;
+  uint64_t bits = INT64_MAX;
   for (const std::string& text : channels.at(handle)->messages()) {
-    bits &= Json::parse(text).integer();
+    bits &= static_cast<uint64_t>(Json::parse(text).integer());
   }
-  return bits;
+  return static_cast<int64_t>(bits);
 }
 
 void channel_check(int64_t handle) { channels.at(handle)->begin_check(); }

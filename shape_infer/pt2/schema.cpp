@@ -58,8 +58,8 @@ bool boolean_of(Element value) { return get<bool>(value, "true or false"); }
 double float_of(Element value) {
   if (!value.is_string()) return get<double>(value, "a number");
   if (text_of(value) == "NaN") return std::nan("");
-  if (text_of(value) == "Infinity") return INFINITY;
-  if (text_of(value) == "-Infinity") return -INFINITY;
+  if (text_of(value) == "Infinity") return HUGE_VAL;
+  if (text_of(value) == "-Infinity") return -HUGE_VAL;
   return get<double>(value, "a number");
 }
 

@@ -61,7 +61,7 @@ void write_string(std::string& text, std::string_view value) {
     if (high_control) byte = value[++i];
     if (byte < 0x20 || byte == 0x7f || high_control) {
       constexpr std::string_view kDigits = "0123456789abcdef";
-      text += cat("\\u00", kDigits[byte >> 4], kDigits[byte & 15]);
+      text += cat("\\u00", kDigits[byte / 16], kDigits[byte % 16]);
     } else {
       if (byte == '"' || byte == '\\') text += '\\';
       text += value[i];

@@ -10,8 +10,8 @@ namespace {
 
 void append_hex(std::string& text, unsigned char byte) {
   constexpr std::string_view kDigits = "0123456789abcdef";
-  text += kDigits[byte >> 4];
-  text += kDigits[byte & 15];
+  text += kDigits[byte / 16];
+  text += kDigits[byte % 16];
 }
 
 size_t edit_distance(std::string_view left, std::string_view right) {
@@ -37,8 +37,8 @@ size_t printable_length(std::string_view text) {
   if (lead < 0xc2 || lead > 0xf4 || length > text.size()) return 0;
   unsigned point = lead & (0x7fU >> length);
   for (size_t i = 1; i < length; ++i) {
-    if ((byte(i) & 0xc0) != 0x80) return 0;
-    point = point << 6 | (byte(i) & 0x3f);
+    if ((byte(i) & 0xc0U) != 0x80) return 0;
+    point = point << 6U | (byte(i) & 0x3fU);
   }
   const unsigned lowest = length == 2 ? 0xa0 : length == 3 ? 0x800 : 0x10000;
   const bool surrogate = point >= 0xd800 && point <= 0xdfff;

@@ -36,7 +36,7 @@ def test_without_the_flag_each_new_length_costs_a_round(tmp_path, small_archive,
     assert [r["warmup_messages"] for r in records(tmp_path) if r["rank"] == 1] == [12, 0, 0]
 
 
-@pytest.mark.skipif("PRESHAPE_TEST_PRETRAINED" not in os.environ, reason="make test-cpp-pretrained")
+@pytest.mark.skipif("PRETRAINED_GPT2" not in os.environ, reason="make test-cpp-pretrained")
 def test_pretrained_gpt2(tmp_path):
     model = pretrained_gpt2("openai-community/gpt2")
     export(model, tmp_path / "gpt2.pt2")

@@ -21,7 +21,9 @@ WORK = ["--steps", STEPS, "--microbatches", MICROBATCHES, "--lengths", ",".join(
 
 def planned(archive, *cut):
     plan = archive.with_suffix(".json")
-    subprocess.run([TOOLS / "preshape", "plan", archive, *cut, "-o", plan], check=True)
+    command = [TOOLS / "preshape", "plan", archive, *cut, "-o", plan]
+    private = {"PRESHAPE_CACHE_DIR": str(archive.with_name("cache"))}
+    subprocess.run(command, env=os.environ | private, check=True)
     return ["--model", archive, "--plan", plan]
 
 

@@ -42,7 +42,6 @@ def folder(original, tmp_path, monkeypatch):
     shutil.copy(original, tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("PRESHAPE_CACHE_DIR", str(tmp_path / "cache"))
 
 
 def run(*arguments, status=0):

@@ -7,7 +7,7 @@ test-gpu: build
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -m gpu
 
 test-cpp-pretrained: build
-	PRESHAPE_TEST_PRETRAINED=1 $(BIN)/pytest tests/pp/test_example.py -k pretrained
+	PRETRAINED_GPT2=1 $(BIN)/pytest tests/pp/test_example.py -k pretrained
 
 bench-cpp: build
 	$(BIN)/python -m tools.bench.cpp_pipeline

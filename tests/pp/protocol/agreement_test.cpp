@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <random>
 
 #include "pp/protocol/guard.h"
@@ -132,7 +133,8 @@ TEST_F(AgreementTest, AnyMixOfHitsMissesAndFailuresEndsAlikeOnAllRanks) {
       for (const Agreement& rank : job.ranks) {
         ASSERT_EQ(rank.verdict().planned, planned);
         for (int64_t i = 0; planned && i + 1 < std::ssize(layout); ++i) {
-          EXPECT_THAT(rank.boundary(i, 1)[0].shape, ElementsAre(lengths[1] << (i + 1)));
+          EXPECT_THAT(rank.boundary(i, 1)[0].shape,
+                      ElementsAre(lengths[1] * std::llround(std::exp2(i + 1))));
         }
       }
     }
@@ -164,7 +166,7 @@ TEST_F(AgreementTest, JoinsItsCasesIntoAPlan) {
 
 TEST_F(AgreementTest, ReadsAVersionOneCheckpointAndRefusesANewerOne) {
   Json state =
-      Json::parse(read_file(PRESHAPE_TESTS_DIR "/pp/protocol/checkpoint_v1.json", 1 << 20));
+      Json::parse(read_file(PRESHAPE_TESTS_DIR "/pp/protocol/checkpoint_v1.json", 1U << 20U));
   Settings settings;
   settings.cache_dir = fresh();
   Agreement::restore(state, settings);

@@ -11,7 +11,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 /// Every later release must open this file, so it is never edited.
-const std::filesystem::path kFrozen = FROZEN_PLAN;
+const std::filesystem::path kFrozen = PRESHAPE_TESTS_DIR "/shape_infer/plan/version_1.json";
 
 Plan edited(const std::string& from, const std::string& to) {
   std::string text = read_file(kFrozen, 1U << 20U);

@@ -45,8 +45,7 @@ def test_decomposed_to_core_aten(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_cut_at_every_block(name, tmp_path, monkeypatch):
-    monkeypatch.setenv("PRESHAPE_CACHE_DIR", str(tmp_path))
+def test_cut_at_every_block(name, tmp_path):
     archive, record = prepare(name)
     plan = tmp_path / "plan.json"
     preshape("plan", archive, "--split", ",".join(record["blocks"]), "--rules-only", "-o", plan)

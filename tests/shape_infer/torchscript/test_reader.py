@@ -28,7 +28,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture
 def preshape(tmp_path, monkeypatch):
-    monkeypatch.setenv("PRESHAPE_CACHE_DIR", str(tmp_path))
     monkeypatch.chdir(tmp_path)
 
     def run(*arguments, fails=False):

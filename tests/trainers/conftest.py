@@ -1,1 +1,0 @@
-from tests.plugin.conftest import private_cache  # noqa: F401

@@ -14,7 +14,7 @@ install(DIRECTORY shape_infer pp cuda DESTINATION include/preshape FILES_MATCHIN
 install(EXPORT preshape NAMESPACE preshape:: FILE preshapeTargets.cmake DESTINATION ${package_folder})
 
 configure_file(cmake/preshapeConfig.cmake.in preshapeConfig.cmake @ONLY)
-write_basic_package_version_file(preshapeConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(preshapeConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES "${PROJECT_BINARY_DIR}/preshapeConfig.cmake"
               "${PROJECT_BINARY_DIR}/preshapeConfigVersion.cmake"
               cmake/LibTorch.cmake cmake/LibTorchCuda.cmake

@@ -46,7 +46,7 @@ CacheKey lasting_key(const torch::jit::Module& module) {
   return {module.type()->name()->name(),
           {{"code", digest(code.str())},
            {"attributes", digest(attributes.str())},
-           {"versions", cat(version(), ' ', TORCH_VERSION)}}};
+           {"versions", cat(engine_digest(), ' ', TORCH_VERSION)}}};
 }
 
 void add_inference(const torch::jit::Module& module, size_t arguments, Stage& stage) {

@@ -4,5 +4,12 @@ add_library(preshape_shape_infer STATIC ${files})
 target_include_directories(preshape_shape_infer PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(preshape_shape_infer PUBLIC cxx_std_20)
 target_link_libraries(preshape_shape_infer PRIVATE $<BUILD_INTERFACE:preshape_third_party>)
-set_source_files_properties(support/version.cpp PROPERTIES
-  COMPILE_DEFINITIONS PRESHAPE_VERSION="${PROJECT_VERSION}")
+
+file(GLOB_RECURSE engine *.cpp *.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${engine})
+foreach(file ${engine})
+  file(SHA1 "${file}" hash)
+  string(SHA1 engine_digest "${engine_digest}${hash}")
+endforeach()
+set_source_files_properties(support/version.cpp PROPERTIES COMPILE_DEFINITIONS
+  "PRESHAPE_VERSION=\"${PROJECT_VERSION}\";PRESHAPE_ENGINE_DIGEST=\"${engine_digest}\"")

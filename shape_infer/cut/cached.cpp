@@ -1,4 +1,4 @@
-// Plans of files and programs, through the cache. Keys hold content and the version, never paths.
+// Plans of files and programs, through the cache. Keys hold content and the rules, never paths.
 #include <functional>
 
 #include "shape_infer/cut/planner.h"
@@ -57,7 +57,7 @@ CacheKey request_key(std::string label, const PlanRequest& request) {
   const Json cuts =
       Json::Array{Json::array_of(request.split), request.stages ? Json(*request.stages) : Json()};
   return {std::move(label),
-          {{"preshape version", digest(version())},
+          {{"version of the rules", std::string(engine_digest())},
            {"split", digest(cuts.dump())},
            {"rules only", digest(request.rules_only ? "yes" : "no")}}};
 }

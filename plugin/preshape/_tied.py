@@ -15,14 +15,17 @@ import torch.distributed as dist
 
 from ._live.key import modules_of
 from ._live.parallel import gradients_set_aside, sharded_parameters
+from ._native import Error
 from ._patches import Patches
 from ._runtime import adapters, hooks
+from ._runtime.channel import Channel
 from ._tensors import dense
 
 
 @dataclass
 class _Tie:
-    stages: list[int]
+    name: str
+    ranks: list[int]
     # This rank's copies: stages on one rank usually share one tensor.
     parameters: dict[int, torch.Tensor] = field(default_factory=dict)
 
@@ -33,7 +36,8 @@ def install() -> None:
 
 def _watch(schedule: Any) -> None:
     if "_preshape_tied" not in vars(schedule):
-        schedule._preshape_tied = True
+        # For each tie, whether its copies here were trainable when its ranks last compared them.
+        schedule._preshape_tied = {}
         schedule.step = partial(_step, schedule, schedule.step)
 
 
@@ -48,16 +52,31 @@ def _ties(stages: list[Any]) -> list[_Tie]:
                 owner = module.get_submodule(path)
                 record = sharded_parameters(modules).get((id(owner), leaf))
                 parameter = getattr(owner, leaf) if record is None else record.sharded_param
-                tie = ties.setdefault((tuple(users), seen.count(tuple(users))), _Tie(users))
+                ranks = sorted({adapters.global_rank(stage, index) for index in users})
+                tie = ties.setdefault((tuple(users), seen.count(tuple(users))), _Tie(name, ranks))
                 seen.append(tuple(users))
-                if parameter.requires_grad:
-                    tie.parameters[id(parameter)] = parameter
-    return [ties[key] for key in sorted(ties) if ties[key].parameters]
+                tie.parameters[id(parameter)] = parameter
+    return [ties[key] for key in sorted(ties)]
+
+
+def _is_trained(tie: _Tie, schedule: Any) -> bool:
+    """A rank whose copy is frozen would leave the others waiting for its gradient."""
+    flags = [parameter.requires_grad for parameter in tie.parameters.values()]
+    group = adapters.group_of(adapters.stages_of(schedule)[0])
+    if schedule._preshape_tied.get(tie.name) != flags and dist.get_backend(group) != "fake":
+        phase = f"check that {tie.name} is frozen on all its stages or on none"
+        if not any(Channel.of(group, tie.ranks).vote([all(flags), not any(flags)], phase)):
+            raise Error(
+                f"preshape: the tied parameter {tie.name} is frozen on some of ranks {tie.ranks} "
+                "and trained on others; freeze it on all or on none"
+            )
+        schedule._preshape_tied[tie.name] = flags
+    return all(flags)
 
 
 def _step(schedule: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     stages = adapters.stages_of(schedule)
-    ties = _ties(stages) if schedule._has_backward else []
+    ties = [tie for tie in _ties(stages) if schedule._has_backward and _is_trained(tie, schedule)]
     if not ties:
         return step(*args, **kwargs)
     parameters = [parameter for tie in ties for parameter in tie.parameters.values()]
@@ -92,7 +111,7 @@ def _sum(tie: _Tie, stage: Any) -> torch.Tensor:
         for parameter in tie.parameters.values()
     ]
     mine = sum(own[1:], own[0])
-    ranks = sorted({adapters.global_rank(stage, index) for index in tie.stages})
+    ranks = tie.ranks
     parts = {rank: mine if rank == dist.get_rank() else torch.empty_like(mine) for rank in ranks}
     operations = [
         dist.P2POp(function, tensor, rank, stage.group)

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from examples.train import counting_batch, export, load_model, next_token_loss
-from tests.plugin.ranks import run, values
+from tests.plugin.ranks import launch, run, values
 from tests.plugin.trainer import Trainer, assert_no_round
 
 GPT2_SPLIT = [f"lm.transformer.h.{index}" for index in (3, 6, 9)]
@@ -130,6 +130,23 @@ def train_tied(schedule, stages, enabled):
 @pytest.mark.parametrize(("schedule", "stages"), [("1F1B", 2), ("LoopedBFS", 4), ("DualPipeV", 4)])
 def test_a_tied_weight_accumulates_the_gradients_of_one_process(schedule, stages):
     assert_no_round(run(2, train_tied, schedule, stages, True))
+
+
+def freeze_tied(stages):
+    program = export(Tied())
+    plan = preshape.plan(program, split=["blocks.1", "blocks.2"])
+    trainer = Exported(program, plan, "GPipe")
+    preshape.attach(trainer.schedule, plan)
+    for name, parameter in trainer.parameters.items():
+        parameter.requires_grad_(name.startswith("blocks") or dist.get_rank() not in stages)
+    trainer.run(counting_batch(0, 8, 6), target=counting_batch(0, 8, 6))
+    return [name for name, parameter in trainer.parameters.items() if parameter.grad is None]
+
+
+def test_a_tied_weight_is_frozen_on_all_its_stages_or_on_none():
+    assert values(run(3, freeze_tied, [0, 2])) == [["table.weight"], [], ["head.weight"]]
+    first, _, last = launch(3, freeze_tied, [0], stalled=[1])
+    assert all("is frozen on some of ranks [0, 2]" in outcome.error for outcome in (first, last))
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch alone cannot send a mask")

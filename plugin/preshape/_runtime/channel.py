@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from .._native import Error, call
 
 _SET, _APPEND, _INCREMENT, _PEEK, _WAIT, _DELETE, _SLEEP = range(7)
-_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+_channels: MutableMapping[Any, dict[tuple[int, ...], Channel]] = weakref.WeakKeyDictionary()
 
 
 class Channel:
@@ -27,13 +27,16 @@ class Channel:
         weakref.finalize(self, call, "channel_close", self.handle).atexit = False
 
     @staticmethod
-    def of(group: dist.ProcessGroup) -> Channel:
-        if group not in _channels:
+    def of(group: dist.ProcessGroup, among: list[int] | None = None) -> Channel:
+        """`among` narrows it to those global ranks of the group."""
+        members = [r for r in dist.get_process_group_ranks(group) if among is None or r in among]
+        known = _channels.setdefault(group, {})
+        if tuple(members) not in known:
             # A Store that outlived its group would show stale keys to the next one on its port.
             store = weakref.proxy(dist.distributed_c10d._get_process_group_store(group))
-            members = dist.get_process_group_ranks(group)
-            _channels[group] = Channel(store, members, group.rank(), _timeout_of(group, store))
-        return _channels[group]
+            rank = members.index(dist.get_rank())
+            known[tuple(members)] = Channel(store, members, rank, _timeout_of(group, store))
+        return known[tuple(members)]
 
     def run(self) -> None:
         """Completes whatever has begun."""

@@ -1,4 +1,4 @@
-"""Runs one timed job on fresh Gloo ranks, forked from a process that has only imported PyTorch."""
+"""Runs one timed job on fresh Gloo ranks, started from a process that has run no model."""
 
 from __future__ import annotations
 
@@ -37,9 +37,9 @@ def _rank(job: Callable[[], Any], rank: int, count: int, folder: str) -> Any:
     return result
 
 
-def on_ranks(count: int, job: Callable[[], Any]) -> list[Any]:
+def on_ranks(count: int, job: Callable[[], Any], method: str = "fork") -> list[Any]:
     """Each rank has an empty compile cache of its own."""
-    context = multiprocessing.get_context("fork")
+    context = multiprocessing.get_context(method)
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(count, context) as pool:
         results = [pool.submit(_rank, job, rank, count, folder) for rank in range(count)]
         return [result.result() for result in results]

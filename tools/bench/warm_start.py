@@ -70,15 +70,20 @@ def fake_forward() -> float:
     return time.perf_counter() - began
 
 
+def pair(folder: str) -> tuple[dict[str, Any], float]:
+    return start(folder), fake_forward()
+
+
 def main() -> None:
     warm, fake = [], []
     with tempfile.TemporaryDirectory() as folder:
         (cold,) = on_ranks(1, partial(start, folder))
-        for _ in range(7):
-            (result,) = on_ranks(1, partial(start, folder))
+        for _ in range(9):
+            # A forked process would pay for copying each page that it touches; a trainer does not.
+            ((result, seconds),) = on_ranks(1, partial(pair, folder), "spawn")
             assert (cold["cache"], result["cache"]) == ("miss", "hit")
             warm.append(1e3 * result["seconds"])
-            fake.append(1e3 * on_ranks(1, fake_forward)[0])
+            fake.append(1e3 * seconds)
     print(f"cold start {1e3 * cold['seconds']:.0f} ms; warm start {spread(warm)} ms")
     print(f"fake-tensor forward {spread(fake)} ms; fake / warm {ratios(fake, warm)}")
 

@@ -31,10 +31,15 @@ _MAX_DEPTH = 6
 PROVENANCE = frozenset({"_name_or_path", "name_or_path", "_commit_hash", "_original_object_hash"})
 
 
+@functools.lru_cache(maxsize=256)
+def _type_text(dtype: torch.dtype, shape: torch.Size) -> str:
+    return f"{dtype}{tuple(shape)}"
+
+
 def describe_tensor(tensor: torch.Tensor) -> str:
-    if type(tensor) is not nn.Parameter and isinstance(
-        tensor, nn.parameter.UninitializedTensorMixin
-    ):
+    if type(tensor) is nn.Parameter:
+        return _type_text(tensor.dtype, tensor.shape)
+    if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
         return "lazy"
     text = f"{tensor.dtype}{tuple(tensor.shape)}"
     return f"{text}{tensor.placements}" if isinstance(tensor, DTensor) else text
@@ -81,19 +86,20 @@ class Describer:
             return repr(value)
         if kind is str:
             return "path" if value.startswith("/") and len(value) > 1 else repr(value)
+        if known := self._objects.get(id(value)):
+            return known[1]
         if isinstance(value, torch.Tensor):
             return f"{describe_tensor(value)}{value.requires_grad}"
         if kind is types.FunctionType:
             return self._function(value)
         if isinstance(value, type | types.ModuleType):
             return self.namespace(value)
-        known = self._objects.get(id(value))
-        if known is None:
-            if depth > _MAX_DEPTH:
-                return kind.__qualname__
-            self._objects[id(value)] = (value, "cycle")
-            known = self._objects[id(value)] = (value, self._object(value, depth + 1))
-        return known[1]
+        if depth > _MAX_DEPTH:
+            return kind.__qualname__
+        self._objects[id(value)] = (value, "cycle")
+        text = self._object(value, depth + 1)
+        self._objects[id(value)] = (value, text)
+        return text
 
     def namespace(self, owner: Any) -> str:
         """Names a class or a module, and keeps it to look up the names that code mentions."""
@@ -112,7 +118,7 @@ class Describer:
         while True:
             while self._pending:
                 self._describe_function(*self._pending.popleft())
-            if not self._look_up_names() and not self._pending:
+            if not (self._look_up_names() or self._look_up_operators()):
                 break
         self._in_code, self._library = False, None
 
@@ -257,10 +263,16 @@ class Describer:
                 text = self.value(members[name])
                 self.code[f"code of {owner.__name__}.{name}"].append(text)
         self._library = None
-        # torch.ops.library.name reaches a custom operator by its name alone.
-        for qualified, operator in sorted(torch._library.custom_ops.OPDEFS.items()):
-            library, _, name = qualified.partition("::")
-            if library in self._names and name in self._names and qualified not in self.code:
-                found = True
-                self.code[qualified].append(self.value(operator))
         return found
+
+    def _look_up_operators(self) -> bool:
+        """torch.ops.library.name reaches a custom operator by its name alone."""
+        operators = torch._library.custom_ops.OPDEFS
+        named = [
+            name
+            for name in operators
+            if self._names.issuperset(name.split("::")) and name not in self.code
+        ]
+        for name in sorted(named):
+            self.code[name].append(self.value(operators.get(name)))
+        return bool(named)

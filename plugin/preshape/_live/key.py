@@ -18,7 +18,7 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
 def modules_of(root: nn.Module) -> list[nn.Module]:
-    """Like Module.modules(), but several times faster, and with repeats."""
+    """Like Module.modules(), but several times faster."""
     found, seen = [root], {id(root)}
     for module in found:
         for child in module._modules.values():
@@ -26,6 +26,14 @@ def modules_of(root: nn.Module) -> list[nn.Module]:
                 seen.add(id(child))
                 found.append(child)
     return found
+
+
+def _attributes(module: nn.Module) -> list[str]:
+    if parallel.is_replicator(module):
+        return []
+    # fully_shard and its kin keep their state under names that differ in each run.
+    names = vars(module).keys() - _BOOKKEEPING
+    return sorted(name for name in names if not name.startswith("__composable_api"))
 
 
 def _context(device: torch.device) -> dict[str, str]:
@@ -48,6 +56,8 @@ class StageKey:
         self._device = device
         self._keys: dict[Any, dict[str, Any]] = {}
         self._last: Any = None
+        # Why the stage, as last described, cannot be planned; empty if it can.
+        self.refusal = ""
 
     def if_changed(self, module: nn.Module, training: bool) -> dict[str, Any] | None:
         modules = modules_of(module)
@@ -68,6 +78,7 @@ class StageKey:
         if state == self._last:
             return None
         self._last = state
+        self.refusal = parallel.refusal(modules)
         if state not in self._keys:
             parts = self._parts(modules) | context
             parts["mode"] = f"{training}{[item.training for item in modules]}"
@@ -82,11 +93,19 @@ class StageKey:
         numbers = {id(module): number for number, module in enumerate(modules)}
         sharded = parallel.sharded_parameters(modules)
         tree, tensors, trainable = parts["module tree"], parts["parameters"], parts["trainability"]
+        # Modules of one class nearly always have the same attributes, which are then sorted once.
+        layouts: dict[Any, tuple[str, list[tuple[str, list[str]]]]] = {}
         for number, module in enumerate(modules):
-            kind = describer.namespace(type(module))
             fields = module.__dict__
-            children = [(name, numbers.get(id(item))) for name, item in fields["_modules"].items()]
-            tree.append(f"{kind}{children}")
+            layout = (type(module), *fields)
+            if (known := layouts.get(layout)) is None:
+                kind = describer.namespace(type(module))
+                lines = [(name, parts[f"attribute {kind}.{name}"]) for name in _attributes(module)]
+                known = layouts[layout] = kind, lines
+            kind, attributes = known
+            tree.append(kind)
+            for name, child in fields["_modules"].items():
+                tree.append(f" {name}={numbers.get(id(child))}")
             for name, parameter in fields["_parameters"].items():
                 if parameter is not None:
                     if sharded and (id(module), name) in sharded:
@@ -95,21 +114,16 @@ class StageKey:
                     trainable.append("1" if parameter.requires_grad else "0")
             for name, buffer in fields["_buffers"].items():
                 parts["buffers"].append(f"{number}{name}{describer.value(buffer)}")
-            if parallel.is_replicator(module):
-                continue
-            for name in sorted(fields.keys() - _BOOKKEEPING):
-                # fully_shard and its kin keep their state under names that differ in each run.
-                if name.startswith("__composable_api"):
-                    continue
+            for name, values in attributes:
                 value = fields[name]
                 text = repr(value) if type(value) in PLAIN else describer.value(value)
                 # A config that every layer holds is spelt out once.
-                values = parts[f"attribute {kind}.{name}"]
                 repeated = len(text) > 64 and values and values[0].endswith(text)
                 values.append(f"{number}" if repeated else f"{number}={text}")
             for name in _HOOKS:
-                for hook in fields[name].values():
-                    parts["hooks"].append(f"{number}{name}{describer.value(hook)}")
+                if fields[name] and not parallel.is_replicator(module):
+                    hooks = map(describer.value, fields[name].values())
+                    parts["hooks"].append(f"{number}{name}{list(hooks)}")
         describer.finish()
         parts["sharding"] = parallel.describe(modules)
         parts["device"] = [self._device.type]

@@ -8,10 +8,9 @@ from typing import Any
 
 import torch
 
-from .._live import parallel
 from .._live.arguments import Arguments
 from .._live.capture import Untraceable, capture
-from .._live.key import StageKey, modules_of
+from .._live.key import StageKey
 from .._native import Error, call
 from . import adapters
 from .channel import Channel
@@ -102,7 +101,7 @@ class Planner:
             try:
                 if key := self._keys[index].if_changed(module, training):
                     stage["key"] = key
-                    self._refusals[index] = parallel.refusal(modules_of(module))
+                    self._refusals[index] = self._keys[index].refusal
             except Exception as error:
                 self._refusals[index] = f"describing it raised {type(error).__name__}: {error}"
         return {**stage, "refusal": self._refusals[index]}

@@ -1,6 +1,7 @@
 """What makes a live stage's cache key change, and what does not."""
 
 import importlib.util
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import preshape
 import pytest
 import torch
 from preshape._live.key import StageKey
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tests.plugin import models
 from tests.plugin.ranks import logs, run
@@ -96,6 +98,23 @@ def test_a_config_value_and_a_patched_library_function(monkeypatch):
     assert "code of apply_rotary_pos_emb" in changed(before, parts(stage))
     stage.model.config.num_hidden_layers = 0
     assert "attribute LlamaModel.config" in changed(before, parts(stage))
+
+
+def wrapped_stages():
+    in_place, by_function = Layer(), Layer()
+    in_place.compile()
+    by_function.forward = torch.compile(by_function.forward)
+    normed = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 2))
+    wrapped = [torch.compile(checkpoint_wrapper(Layer())), in_place, by_function, normed]
+    return [parts(stage) for stage in (*wrapped, *models.llama())]
+
+
+def test_another_interpreter_takes_the_same_keys():
+    """Ranks forked from one process share addresses and string hashes; real runs do not."""
+    program = "from tests.plugin.test_key import *; print(json.dumps(wrapped_stages()))"
+    there = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2])
+    for ours, theirs in zip(wrapped_stages(), json.loads(there), strict=True):
+        assert not changed(ours, theirs)
 
 
 def test_a_counter_causes_no_new_key():

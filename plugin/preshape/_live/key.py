@@ -13,7 +13,9 @@ from .._native import call
 from . import parallel
 from .describe import PLAIN, PROVENANCE, Describer, describe_tensor
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) | PROVENANCE | {"_compiled_call_impl"}
+# torch.compile's wrapper id is an address, and so differs in each run.
+_COMPILER = {"_compiled_call_impl", "_torchdynamo_wrapper_id"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) | PROVENANCE | _COMPILER
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 
 
@@ -31,8 +33,8 @@ def modules_of(root: nn.Module) -> list[nn.Module]:
 def _attributes(module: nn.Module) -> list[str]:
     if parallel.is_replicator(module):
         return []
-    # fully_shard and its kin keep their state under names that differ in each run.
     names = vars(module).keys() - _BOOKKEEPING
+    # fully_shard and its kin keep their state under names that differ in each run.
     return sorted(name for name in names if not name.startswith("__composable_api"))
 
 

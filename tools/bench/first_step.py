@@ -1,7 +1,7 @@
 """Time to the end of step 1, for stock PyTorch and for preshape, in interleaved runs.
 
 eager      2 ranks, against the probe and against shapes supplied by hand
-compiled   2 ranks, torch.compile with an empty compile cache for each rank
+compiled   2 ranks, torch.compile with one core and an empty compile cache for each rank
 depth      2 to 16 ranks, with a simulated start-up delay in each stage
 trainer    one run of the compiled job, as the environment says, for `preshape time`
 """
@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -38,6 +39,16 @@ class Setup:
     delay: float = 0.0
 
 
+COMPILED = Setup(rows=4, compiled=True)
+
+
+def keep_to_one_core(rank: int) -> None:
+    """On a cluster, a rank that compiles cannot borrow the cores of ranks that wait for it."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[rank % len(cores)]})
+    torch._inductor.config.compile_threads = 1
+
+
 @cache
 def start_up(seconds: float) -> None:
     """Stands in for compilation or autotuning: it happens once in a process."""
@@ -60,6 +71,8 @@ class Blocks(nn.Module):
 def train(setup: Setup, variant: str, folder: str) -> dict[str, Any]:
     rank = dist.get_rank()
     torch.manual_seed(rank)
+    if setup.compiled:
+        keep_to_one_core(rank)
     module = torch.compile(Blocks(setup)) if setup.compiled else Blocks(setup)
     shape = (setup.rows, setup.length, setup.width)
     given = {}
@@ -93,7 +106,9 @@ def own_share(folder: Path) -> float:
     """The largest share of a steady step that any rank spent in preshape's own code."""
     shares = []
     for file in folder.iterdir():
-        steady = [json.loads(line) for line in file.read_text().splitlines()[1:]]
+        first, *steady = map(json.loads, file.read_text().splitlines())
+        if first["cache"] != "hit":
+            raise SystemExit("the warm run missed the cache")
         shares.append(statistics.median(r["own_seconds"] / r["seconds"] for r in steady))
     return max(shares)
 
@@ -125,7 +140,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     if args.benchmark == "trainer":
-        on_ranks(2, partial(train, Setup(compiled=True, steps=2), "environment", ""))
+        on_ranks(2, partial(train, replace(COMPILED, steps=2), "environment", ""))
         return
     print(f"PyTorch {torch.__version__}; seconds, median (range) of {args.runs} runs")
     variants = ["stock", "cold", "warm"]
@@ -138,7 +153,7 @@ def main() -> None:
         return
     if args.benchmark == "eager":
         variants.insert(0, "by hand")
-    found = measure(Setup(compiled=args.benchmark == "compiled"), variants, args.runs)
+    found = measure(COMPILED if args.benchmark == "compiled" else Setup(), variants, args.runs)
     for variant in variants:
         print(
             f"{variant:8} first {spread(found[variant])}  "

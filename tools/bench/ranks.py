@@ -19,7 +19,6 @@ def _rank(job: Callable[[], Any], rank: int, count: int, folder: str) -> Any:
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo",
         TORCHINDUCTOR_CACHE_DIR=f"{folder}/compiled{rank}",
-        TORCHINDUCTOR_COMPILE_THREADS="1",
         PRESHAPE_LOG="warning",
     )
     torch.set_num_threads(1)

@@ -1,7 +1,9 @@
 """Kinds of stage that tracing must handle, and leave as it found them."""
 
+import ctypes
 import functools
 import gc
+import operator
 from functools import partial
 
 import preshape
@@ -197,6 +199,31 @@ def test_an_untraceable_stage_falls_back_everywhere_with_one_warning():
     assert f"test_capture.py:{branches.__code__.co_firstlineno + 1}" in warning
     # The round runs again for each new length.
     assert [outcome.value["extra_forwards"] for outcome in outcomes] == [3, 3, 3]
+
+
+def raw_kernel(address, layer, x):
+    """Like a Triton kernel or a pybind extension, it bypasses the dispatcher."""
+    ones = torch.ones(x.shape)
+    offset = torch.empty_like(x)
+    ctypes.memmove(address(offset), address(ones), ones.nbytes)
+    return layer.map(x + offset)
+
+
+@pytest.mark.parametrize("address", [operator.methodcaller("data_ptr"), torch.Tensor.data_ptr])
+def test_a_raw_kernel_never_gets_the_address_of_a_fake(address):
+    outcomes = run(3, untraceable, partial(raw_kernel, address))
+    assert "in raw_kernel" in logs(outcomes) and outcomes[0].value["extra_forwards"] > 0
+
+
+def checks_alignment(layer, x):
+    aliased = x.data_ptr() == x[0].data_ptr() != layer.map.weight.data_ptr()
+    return layer.map(x) if aliased and x.data_ptr() % 4 == 0 else x[:, :1]
+
+
+def test_alignment_and_aliasing_can_be_checked():
+    outcomes = run(3, untraceable, checks_alignment)
+    assert_no_round(outcomes)
+    assert "traced for each new shape" not in logs(outcomes)
 
 
 def branches_late(layer, x):

@@ -27,7 +27,9 @@ def test_the_variable_alone_is_enough_and_survives_an_elastic_restart():
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1"
     script = Path(__file__).with_name("unmodified_trainer.py")
     done = python(*launcher.split(), *rendezvous.split(), script, PRESHAPE="1")
-    assert done.stdout.splitlines() == ["0 [4, 3, 4]", "1 [4, 3, 4]", "1 [4, 5, 4]", "1 [4, 7, 4]"]
+    # Some versions of Gloo print their connections.
+    steps = [line for line in done.stdout.splitlines() if line and "connected" not in line]
+    assert steps == ["0 [4, 3, 4]", "1 [4, 3, 4]", "1 [4, 5, 4]", "1 [4, 7, 4]"]
     assert (
         done.stderr.count("preshape: cache miss") == done.stderr.count("preshape: cache hit") == 1
     )

@@ -13,13 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode, is_fake
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    FakeTensor,
+    FakeTensorMode,
+    is_fake,
+)
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from .._patches import Patches
 from .._tensors import Layouts, Spec, describe, outputs_of
 from . import parallel
 from .arguments import Arguments
-from .fake_mode import ConstantsStayReal
+from .fake_mode import Address, ConstantsStayReal
 from .key import modules_of
 from .origin import is_platform
 from .snapshot import Snapshot, fakes_kept_out, random_state_kept
@@ -48,9 +54,11 @@ def capture(
     """
     module = parallel.unwrap(stage.submod)
     symbols = Symbols()
-    mode = FakeTensorMode(
-        shape_env=symbols.environment, allow_non_fake_inputs=True, static_shapes=True
-    )
+    # By default, C++ code that asks a fake for its memory gets a null pointer.
+    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+        mode = FakeTensorMode(
+            shape_env=symbols.environment, allow_non_fake_inputs=True, static_shapes=True
+        )
     layouts = Layouts(stage)
     specs = [
         {**spec, "shape": symbols.sizes(spec["shape"], dimensions)}
@@ -109,6 +117,7 @@ def _isolated(
         stack.enter_context(random_state_kept(torch.device(device)))
         stack.enter_context(fakes_kept_out(shared_state))
         stack.enter_context(_quiet())
+        stack.enter_context(Patches()).set(FakeTensor, "data_ptr", Address.of)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)

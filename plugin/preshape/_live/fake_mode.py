@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,23 @@ _SYMBOLIC = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def _storage(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
+
+
+@dataclass(frozen=True)
+class Address:
+    """A fake's data_ptr(). It can be compared and checked for alignment, but it is no integer, so a
+    kernel that bypasses the dispatcher fails before it can write through a null pointer.
+    """
+
+    storage: int
+    offset: Any
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Address:
+        return Address(_storage(tensor), tensor.storage_offset() * tensor.element_size())
+
+    def __mod__(self, alignment: int) -> Any:
+        return self.offset % alignment
 
 
 class ConstantsStayReal(TorchDispatchMode):

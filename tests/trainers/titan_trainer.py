@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
 from torchtitan.components.loss import ChunkedLossWrapper
 from torchtitan.config import ParallelismConfig, TrainingConfig
 from torchtitan.distributed import parallelism_context
@@ -65,6 +66,9 @@ schedule, parts, first, last = pipeline_llm(
 with context.activate_spmd(), torch.no_grad():
     for part in parts:
         part.to_empty(device="cpu").init_weights(buffer_device=None)
+for module in (module for part in parts for module in part.modules()):
+    if isinstance(module, FSDPModule):
+        module.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM
 if last:
     loss.set_lm_head(parts[-1].lm_head)
     parts[-1]._skip_lm_head = True

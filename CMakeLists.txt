@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(preshape VERSION 0.1.0 LANGUAGES C CXX)
+file(STRINGS pyproject.toml version_line REGEX "^version = ")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(preshape VERSION ${version} LANGUAGES C CXX)
 
 option(PRESHAPE_BUILD_PLUGIN "Build the LibTorch extension behind the Python package" ON)
 option(PRESHAPE_BUILD_PP "Build the pipeline for C++ trainers, and the CMake package" ON)

@@ -3,7 +3,6 @@
 #include <charconv>
 #include <cstdlib>
 #include <map>
-#include <numeric>
 #include <random>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -76,12 +75,6 @@ StoreReply perform(c10d::Store& store, const StoreCall& call, milliseconds timeo
   return std::string(found.begin(), found.end());
 }
 
-std::vector<int64_t> all_ranks(int size) {
-  std::vector<int64_t> ranks(size);
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
-
 }  // namespace
 
 struct Group::State {
@@ -92,7 +85,7 @@ struct Group::State {
         size(size),
         transport(std::move(transport)),
         timeout(timeout),
-        channel(all_ranks(size), rank, std::chrono::duration<double>(timeout).count()) {}
+        channel(one_stage_each(size), rank, std::chrono::duration<double>(timeout).count()) {}
 
   void drive() {
     StoreReply reply;

@@ -1,7 +1,6 @@
 #include "pp/startup.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "pp/protocol/guard.h"
 #include "shape_infer/support/error.h"
@@ -13,12 +12,6 @@ namespace preshape::pp {
 namespace {
 
 constexpr size_t kMaxKnown = 4096;
-
-std::vector<int64_t> stage_ranks(const Group& group) {
-  std::vector<int64_t> ranks(group.size());
-  std::iota(ranks.begin(), ranks.end(), 0);
-  return ranks;
-}
 
 Call call_of(const Microbatch& microbatch) {
   Call call{signature_of(microbatch.inputs)};
@@ -72,8 +65,9 @@ Startup::Startup(Group& group, const Stage& stage, Schedule schedule, const Sett
     error_ = error.what();
   }
   if (on_) {
-    agreement_.emplace(preshape::Pipeline{stage_ranks(group), group.rank(), stage_ranks(group),
-                                          settings, std::move(plan), error_});
+    const std::vector<int64_t> ranks = one_stage_each(group.size());
+    agreement_.emplace(
+        preshape::Pipeline{ranks, group.rank(), ranks, settings, std::move(plan), error_});
   }
 }
 
@@ -194,7 +188,7 @@ std::vector<Boundaries> Startup::prepare(const std::vector<Microbatch>& batch, R
   }
   if (record.step == 1) {
     recorder.phase("connect", [&] {
-      group_.connect(connection_order(stage_ranks(group_), group_.rank()));
+      group_.connect(connection_order(one_stage_each(group_.size()), group_.rank()));
       group_.connect(tied_.links());
     });
   }

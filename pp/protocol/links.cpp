@@ -1,10 +1,17 @@
 #include "pp/protocol/links.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <utility>
 
 namespace preshape {
+
+std::vector<int64_t> one_stage_each(int64_t ranks) {
+  std::vector<int64_t> layout(ranks);
+  std::iota(layout.begin(), layout.end(), 0);
+  return layout;
+}
 
 // Links are dealt into rounds in which no rank appears twice. All ranks follow one order of rounds,
 // so the earliest unfinished link always has both of its ends waiting on it.

@@ -13,6 +13,9 @@ struct Transfer {
   bool operator==(const Transfer&) const = default;
 };
 
+/// The layout in which stage i lives on rank i.
+std::vector<int64_t> one_stage_each(int64_t ranks);
+
 /// The transfers with which `rank` connects both directions of each of its links, where stage i
 /// lives on `stage_ranks[i]`. If every rank performs its list in order, none can deadlock even when
 /// each transfer blocks until its peer takes part, and the number of serial steps does not grow

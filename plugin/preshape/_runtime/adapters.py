@@ -25,6 +25,8 @@ TRANSPORT = (
 )
 # Whether the split backward of zero-bubble schedules copes with tensors that have no gradient.
 SPLITS_AROUND_CONSTANTS = hasattr(_backward, "_autograd_grad_for_inputs")
+# Whether it copes with outputs that are views, which cannot be detached in place.
+SPLITS_AT_VIEWS = "_is_view" in _backward.stage_backward_input.__code__.co_names
 # Shapes and dtypes of the local tensors; None where a stage has none.
 Metas = list[tuple[list[int], torch.dtype]] | None
 

@@ -10,7 +10,13 @@ import torch.distributed as dist
 
 from .._patches import Patches
 from .._tensors import Layouts, Spec, dense, outputs_of
-from .adapters import SPLITS_AROUND_CONSTANTS, TRANSPORT, ShapeExchangeAdapter, global_rank
+from .adapters import (
+    SPLITS_AROUND_CONSTANTS,
+    SPLITS_AT_VIEWS,
+    TRANSPORT,
+    ShapeExchangeAdapter,
+    global_rank,
+)
 from .buffers import BufferPool
 
 _ACTIVATIONS, _GRADIENTS = "activations", "gradients"
@@ -113,6 +119,10 @@ class Transport:
         """PyTorch's split backward finds weight gradients only on its way to input gradients."""
         if self._stage.is_first or self._stage.dw_builder:
             return True
+        if not (SPLITS_AT_VIEWS or self._stage.is_last):
+            returned, _ = self._stage.fwd_cache[microbatch]
+            if any(isinstance(item, torch.Tensor) and item._is_view() for item in returned):
+                return False
         inputs = [spec["gradient"] for spec in self._inputs[microbatch]]
         outputs = [spec["gradient"] for spec in self._outputs[microbatch]]
         return any(inputs) and (SPLITS_AROUND_CONSTANTS or all(inputs + outputs))

@@ -30,6 +30,7 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
 
 add_subdirectory(shape_infer)
 add_subdirectory(pp/protocol)
+add_subdirectory(pp/control)
 add_subdirectory(tools)
 if(PRESHAPE_BUILD_PLUGIN)
   add_subdirectory(plugin)

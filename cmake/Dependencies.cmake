@@ -2,6 +2,7 @@
 include(FetchSources)
 set(sources "${PRESHAPE_SOURCES_DIR}")
 
+preshape_fetch(asio chriskohlhoff/asio asio-1-22-1 libasio-dev)
 preshape_fetch(cli11 CLIUtils/CLI11 v2.1.2)
 preshape_fetch(fmtlib fmtlib/fmt 9.1.0)
 preshape_fetch(simdjson simdjson/simdjson v3.0.1)

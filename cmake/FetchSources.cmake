@@ -44,7 +44,7 @@ function(_preshape_apt_options options)
 endfunction()
 
 # Takes `name` from the distribution's signed source package, or else from a release `tag` of its
-# GitHub `repository`.
+# GitHub `repository`. A library that is all headers may name its -dev package as a fourth argument.
 function(preshape_fetch name repository tag)
   set(destination "${PRESHAPE_SOURCES_DIR}/${name}")
   if(EXISTS "${destination}")
@@ -55,11 +55,18 @@ function(preshape_fetch name repository tag)
   file(REMOVE_RECURSE "${work}")
   file(MAKE_DIRECTORY "${work}")
   _preshape_apt_options(apt)
-  if(apt)
+  if(apt AND ARGN)
+    execute_process(COMMAND ${PRESHAPE_APT} -o "Dir::Cache=${work}" download ${ARGN}
+                    WORKING_DIRECTORY "${work}" OUTPUT_QUIET ERROR_QUIET)
+    file(GLOB package "${work}/*.deb")
+    if(package)
+      file(ARCHIVE_EXTRACT INPUT "${package}" DESTINATION "${work}")
+    endif()
+  elseif(apt)
     execute_process(COMMAND ${PRESHAPE_APT} ${apt} source --download-only ${name}
                     WORKING_DIRECTORY "${work}" OUTPUT_QUIET ERROR_QUIET)
   endif()
-  file(GLOB archive "${work}/*.orig.tar.*")
+  file(GLOB archive "${work}/*.orig.tar.*" "${work}/data.tar.*")
   list(FILTER archive EXCLUDE REGEX "\\.asc$")
   if(NOT archive)
     set(archive "${work}/release.tar.gz")

@@ -2,7 +2,7 @@
 include(CMakePackageConfigHelpers)
 set(package_folder lib/cmake/preshape)
 
-foreach(name shape_infer protocol pp cuda torchscript)
+foreach(name shape_infer protocol control pp cuda torchscript)
   if(TARGET preshape_${name})
     add_library(preshape::${name} ALIAS preshape_${name})
     set_target_properties(preshape_${name} PROPERTIES EXPORT_NAME ${name})

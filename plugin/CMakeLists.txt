@@ -1,7 +1,7 @@
 include(LibTorch)
 file(GLOB files CONFIGURE_DEPENDS ops/*.cpp)
 add_library(preshape_ops MODULE ${files})
-target_link_libraries(preshape_ops PRIVATE preshape_protocol "${PRESHAPE_TORCH_CPU}")
+target_link_libraries(preshape_ops PRIVATE preshape_control "${PRESHAPE_TORCH_CPU}")
 target_include_directories(preshape_ops SYSTEM PRIVATE "${PRESHAPE_TORCH_INCLUDE}")
 # One binary for PyTorch 2.10 and later. It finds libtorch_cpu already loaded, so it has no rpath.
 target_compile_definitions(preshape_ops PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

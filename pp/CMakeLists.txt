@@ -1,6 +1,6 @@
 file(GLOB files CONFIGURE_DEPENDS *.cpp replay/*.cpp)
 add_library(preshape_pp STATIC ${files})
-target_link_libraries(preshape_pp PUBLIC preshape_protocol preshape_torchscript preshape::torch)
+target_link_libraries(preshape_pp PUBLIC preshape_control preshape_torchscript preshape::torch)
 target_compile_definitions(preshape_pp PRIVATE AT_PER_OPERATOR_HEADERS)
 # This code only hands tensors to LibTorch, whose headers are slow to optimise.
 target_compile_options(preshape_pp PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -37,7 +37,7 @@ bool same_view(const StoredTensor& left, const StoredTensor& right) {
          left.dtype == right.dtype && left.shape == right.shape && left.strides == right.strides;
 }
 
-Weights read_weights(const Archive& archive, const Model& model, const preshape::Stage& part,
+Weights read_weights(const Archive& archive, const Model& model, const Segment& part,
                      c10::Device device, Stage& stage) {
   const StoredTensors stored = stored_tensors(archive);
   std::vector<const StoredTensor*> sources;
@@ -79,7 +79,7 @@ std::string traced_device(const Graph& graph) {
   return "cpu";
 }
 
-void set_arguments(const preshape::Stage& part, const Tensors& arguments, Program::Values& values) {
+void set_arguments(const Segment& part, const Tensors& arguments, Program::Values& values) {
   if (arguments.size() != part.received.size()) {
     throw Error(
         cat("the stage takes ", part.received.size(), " tensors, but got ", arguments.size()));
@@ -100,11 +100,11 @@ Stage archive_stage(const std::filesystem::path& path, const Plan& plan, int ind
                     c10::Device device) {
   const Archive archive(path);
   const Model model = read_model(archive);
-  const std::vector<preshape::Stage> parts = partition(model, plan);
+  const std::vector<Segment> parts = partition(model, plan);
   if (index < 0 || index >= std::ssize(parts)) {
     throw Error(cat("the plan has ", parts.size(), " stages, so there is none for rank ", index));
   }
-  const preshape::Stage& part = parts[index];
+  const Segment& part = parts[index];
   std::vector<Argument> results;
   results.reserve(part.sent.size());
   for (const ValueId id : part.sent) results.push_back({id});

@@ -1,4 +1,5 @@
 // The only file that sees gloo_declarations.h.
+#include <csignal>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "pp/transport.h"
@@ -25,6 +26,12 @@ class Gloo final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> gloo_transport() { return std::make_unique<Gloo>(); }
+std::unique_ptr<Transport> gloo_transport() {
+  // Gloo writes to a dead peer's socket with no MSG_NOSIGNAL. A handler of the trainer's stays.
+  struct sigaction current = {};
+  ::sigaction(SIGPIPE, nullptr, &current);
+  if (current.sa_handler == SIG_DFL) std::signal(SIGPIPE, SIG_IGN);
+  return std::make_unique<Gloo>();
+}
 
 }  // namespace preshape::pp

@@ -2,14 +2,14 @@
 
 #include <charconv>
 #include <cstdlib>
+#include <future>
 #include <map>
-#include <random>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "pp/protocol/channel.h"
+#include "pp/control/control_network.h"
 #include "pp/tensors.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/log.h"
@@ -24,9 +24,17 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds kLinger(2);
 constexpr const char* kDepartures = "preshape/departures";
 
-struct StoreLost : Error {
-  using Error::Error;
-};
+/// How long a failed transfer waits for the reason that its peer may have left.
+constexpr milliseconds kReasonDelay(200);
+
+/// A call to a frozen Store never returns, so each is made on a thread that can be left behind.
+template <typename Work>
+std::future<void> in_background(Work work) {
+  std::packaged_task<void()> task(std::move(work));
+  std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  return done;
+}
 
 std::string launch_variable(const char* name) {
   const char* value = std::getenv(name);
@@ -84,23 +92,11 @@ struct Group::State {
         rank(rank),
         size(size),
         transport(std::move(transport)),
-        timeout(timeout),
-        channel(one_stage_each(size), rank, std::chrono::duration<double>(timeout).count()) {}
-
-  void drive() {
-    StoreReply reply;
-    while (const std::optional<StoreCall> call = channel.next(reply)) {
-      try {
-        reply = perform(*store, *call, timeout);
-      } catch (const std::exception& error) {
-        throw StoreLost(cat("lost the Store", on_first_rank ? ", which rank 0 hosts: " : ": ",
-                            message_of(error)));
-      }
-    }
-  }
+        timeout(timeout) {}
 
   Completion start(const at::Tensor& bytes, int peer, bool send) {
-    const auto failure = [peer, send](const std::exception& error) {
+    const auto failure = [this, peer, send](const std::exception& error) {
+      network->links().failure(kReasonDelay);
       return Error(cat(send ? "cannot send to rank " : "cannot receive from rank ", peer,
                        ", which is dead or stalled: ", message_of(error)));
     };
@@ -126,11 +122,10 @@ struct Group::State {
   int size;
   std::unique_ptr<Transport> transport;
   milliseconds timeout;
-  Channel channel;
+  std::shared_ptr<ControlNetwork> network;
+  std::future<void> store_calls;
   /// Whether the Store ends with rank 0's process.
   bool on_first_rank = false;
-  /// Chosen by rank 0, so that no link meets the addresses that an earlier attempt left.
-  std::string epoch;
   std::map<std::pair<int64_t, bool>, c10::intrusive_ptr<c10d::Backend>> links;
   int64_t transfers = 0;
   std::string failure;
@@ -162,17 +157,23 @@ Group::Group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
              std::unique_ptr<Transport> transport, milliseconds timeout)
     : state_(std::make_unique<State>(store, rank, size, std::move(transport), timeout)) {}
 
-// Rank 0 keeps the Store up for a moment, since its peers may not yet have read the last exchange.
+// Rank 0 keeps the Store up for a moment, since its peers may not yet have read the last of it.
 Group::~Group() {
   try {
     for (const auto& link : state_->links) link.second->shutdown();
-    if (!state_->on_first_rank) return;
-    const auto deadline = Clock::now() + kLinger;
-    int64_t departed = state_->store->add(kDepartures, 1);
-    while (state_->rank == 0 && departed < state_->size && Clock::now() < deadline) {
-      std::this_thread::sleep_for(milliseconds(5));
-      departed = state_->store->add(kDepartures, 0);
+    if (state_->network) {
+      state_->network->close();
+      state_->store_calls.wait_for(kLinger);
     }
+    if (!state_->on_first_rank) return;
+    in_background([store = state_->store, stays = rank() == 0, size = size()] {
+      const auto deadline = Clock::now() + kLinger;
+      int64_t departed = store->add(kDepartures, 1);
+      for (; stays && departed < size && Clock::now() < deadline;
+           departed = store->add(kDepartures, 0)) {
+        std::this_thread::sleep_for(milliseconds(5));
+      }
+    }).wait_for(2 * kLinger);
   } catch (const std::exception& error) {
     log::debug(error.what());
   }
@@ -183,30 +184,48 @@ int Group::size() const { return state_->size; }
 Transport& Group::transport() const { return *state_->transport; }
 int64_t Group::transfers() const { return state_->transfers; }
 
-std::vector<std::string> Group::exchange(const std::string& message, const std::string& phase) {
-  const bool first = state_->epoch.empty();
-  state_->channel.begin(first ? cat(std::random_device()(), ' ', message) : message, phase);
-  state_->drive();
-  std::vector<std::string> messages = state_->channel.messages();
-  if (first) {
-    state_->epoch = messages[0].substr(0, messages[0].find(' '));
-    for (std::string& text : messages) text.erase(0, text.find(' ') + 1);
-    // A rank that stops before it has joined sends its reason, as a JSON string, in this round.
-    for (size_t peer = 0; peer < messages.size() && !message.starts_with('"'); ++peer) {
-      if (!messages[peer].starts_with('"')) continue;
-      throw Error(cat("rank ", peer, " stopped: ", Json::parse(messages[peer]).string()));
-    }
+double Group::timeout_seconds() const {
+  return std::chrono::duration<double>(state_->timeout).count();
+}
+
+std::shared_ptr<ControlLinks> Group::control() {
+  std::shared_ptr<ControlNetwork>& network = state_->network;
+  if (!network) {
+    network = std::make_shared<ControlNetwork>(one_stage_each(size()), rank(), timeout_seconds());
+    state_->store_calls = in_background(
+        [weak = std::weak_ptr(network), store = state_->store, timeout = state_->timeout] {
+          const std::shared_ptr<ControlNetwork> served = weak.lock();
+          try {
+            StoreReply reply;
+            while (const auto call = served ? served->next_call(reply) : std::nullopt) {
+              reply = perform(*store, *call, timeout);
+            }
+          } catch (const std::exception& error) {
+            served->lose_store(message_of(error));
+          }
+        });
   }
-  return messages;
+  while (!network->await_links(milliseconds(100))) {
+  }
+  return {network, &network->links()};
+}
+
+std::vector<std::string> Group::exchange(const std::string& message, const std::string& phase) {
+  return preshape::exchange(*control(), message, phase, timeout_seconds());
+}
+
+void Group::flush() {
+  if (state_->network) state_->network->flush();
 }
 
 void Group::connect(const std::vector<Transfer>& links) {
+  control();
   for (const auto& [peer, send] : links) {
     if (state_->links.contains({peer, send})) continue;
     const std::string name =
         cat("link from rank ", send ? rank() : peer, " to rank ", send ? peer : rank());
     const c10::intrusive_ptr<c10d::Store> store = c10::make_intrusive<c10d::PrefixStore>(
-        cat("preshape/", state_->epoch, '/', name), state_->store);
+        state_->network->store_prefix() + name, state_->store);
     try {
       state_->links.emplace(std::pair(peer, send),
                             transport().open({store, send ? 0 : 1, state_->timeout, name}));
@@ -237,18 +256,13 @@ std::string Group::abort(const std::string& reason) {
   if (!state_->failure.empty()) return state_->failure;
   state_->failure = reason;
   try {
-    if (state_->epoch.empty()) {
-      exchange(Json(reason).dump(), "agreement");
-      return reason;
-    }
-    state_->channel.begin_check();
-    state_->drive();
-    state_->channel.begin_abort(reason);
-    state_->drive();
-  } catch (const StoreLost& lost) {
-    log::debug(lost.what());
-  } catch (const Error& earlier) {
-    if (!state_->epoch.empty()) state_->failure = earlier.what();
+    const std::shared_ptr<ControlLinks> links = control();
+    links->abort(reason);
+    if (const std::string first = links->failure(); !first.ends_with(reason))
+      state_->failure = first;
+    flush();
+  } catch (const Error& error) {
+    log::debug(error.what());
   }
   for (const auto& link : state_->links) link.second->abort();
   state_->links.clear();

@@ -13,6 +13,10 @@ namespace at {
 class Tensor;
 }
 
+namespace preshape {
+class ControlLinks;
+}
+
 namespace preshape::pp {
 
 /// Waits for one transfer, and throws Error, naming the peer, if it fails or times out. On a GPU it
@@ -45,10 +49,14 @@ class Group {
 
   // The rest serves Pipeline.
 
-  /// Every rank's message, through the Store. Messages are JSON objects. Throws Error, naming the
-  /// ranks that do not come.
+  /// Sets the control links up, the first time. Throws Error, naming the ranks that do not come.
+  std::shared_ptr<ControlLinks> control();
+  /// Every rank's message, which all must send at the same point of the job.
   std::vector<std::string> exchange(const std::string& message, const std::string& phase);
-  /// Opens the links that are not yet open, in order. An exchange must have come first.
+  /// Waits until all control messages have left this process.
+  void flush();
+  double timeout_seconds() const;
+  /// Opens the links that are not yet open, in order.
   void connect(const std::vector<Transfer>& links);
   /// `bytes` is a dense tensor of bytes on the device. Transfers on a link are matched in order.
   Completion send(const at::Tensor& bytes, int peer);

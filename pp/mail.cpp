@@ -1,81 +1,102 @@
 #include "pp/mail.h"
 
-#include <c10/util/safe_numerics.h>
-
-#include <algorithm>
-
-#include "pp/protocol/guard.h"
-#include "shape_infer/support/error.h"
-#include "shape_infer/support/text.h"
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 namespace preshape::pp {
 namespace {
 
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kMaxTensorBytes = 100'000'000'000'000;
-
-int64_t byte_count(const BoundTensor& tensor) {
-  int64_t bytes = dtype_bytes(tensor.dtype);
-  for (const int64_t size : tensor.shape) {
-    if (c10::mul_overflows(bytes, size, &bytes) || bytes > kMaxTensorBytes) {
-      throw Error(cat("no buffer can hold the planned tensor ", describe(tensor)));
-    }
-  }
-  return bytes;
-}
 
 int64_t aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
-}  // namespace
+int heading(Direction direction) { return direction == Direction::kForward ? 1 : -1; }
 
-Inbox::Inbox(Group& group, int peer, std::vector<Signature> messages)
-    : group_(group), peer_(peer), messages_(std::move(messages)) {
-  for (const Signature& message : messages_) {
-    int64_t bytes = 0;
-    for (const BoundTensor& tensor : message) bytes += aligned(byte_count(tensor));
-    slot_bytes_ = std::max(slot_bytes_, bytes);
-  }
+at::Tensor empty_bytes(int64_t count, const Group& group) {
+  return at::empty({count}, at::dtype(at::kByte).device(group.transport().device()));
 }
 
-Tensors Inbox::places(int64_t message) const {
-  Tensors places;
-  int64_t offset = message % kSlots * slot_bytes_;
-  for (const BoundTensor& tensor : messages_[message]) {
-    places.push_back(memory_.narrow(0, offset, byte_count(tensor)));
-    offset += aligned(byte_count(tensor));
+}  // namespace
+
+Inbox::Inbox(Group& group, Executor& executor, Direction direction, at::Tensor& memory)
+    : group_(group),
+      executor_(executor),
+      direction_(direction),
+      peer_(group.rank() - heading(direction)),
+      memory_(memory) {}
+
+bool Inbox::post_next(bool block) {
+  const int64_t message = taken_ + std::ssize(posted_);
+  const std::optional<Signature> receives = executor_.receives(direction_, message, block);
+  if (!receives) return false;
+  int64_t bytes = 0;
+  for (const BoundTensor& tensor : *receives) bytes += aligned(byte_count(tensor));
+  // A receive that is posted in the old memory keeps that alive.
+  if (!memory_.defined() || memory_.numel() < kSlots * bytes) {
+    memory_.reset();
+    memory_ = empty_bytes(kSlots * bytes, group_);
   }
-  return places;
+  int64_t offset = message % kSlots * (memory_.numel() / kSlots);
+  Posted& posted = posted_.emplace_back();
+  for (const BoundTensor& tensor : *receives) {
+    const at::Tensor& place =
+        posted.places.emplace_back(memory_.narrow(0, offset, byte_count(tensor)));
+    offset += aligned(place.numel());
+    if (place.numel() > 0) posted.completions.push_back(group_.receive(place, peer_));
+  }
+  return true;
 }
 
 void Inbox::post(int64_t count) {
-  count = std::min({count, taken_ + kSlots, static_cast<int64_t>(messages_.size())});
-  for (int64_t message = taken_ + std::ssize(posted_); message < count; ++message) {
-    std::vector<Completion>& completions = posted_.emplace_back();
-    for (const at::Tensor& place : places(message)) {
-      if (place.numel() > 0) completions.push_back(group_.receive(place, peer_));
-    }
+  if (peer_ < 0 || peer_ == group_.size()) return;
+  while (taken_ + std::ssize(posted_) < std::min(count, taken_ + kSlots) && post_next(false)) {
   }
 }
 
 Tensors Inbox::take() {
-  for (const Completion& wait : posted_.at(0)) wait();
-  posted_.pop_front();
-  Tensors tensors = places(taken_);
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const BoundTensor& planned = messages_[taken_][i];
-    tensors[i] = tensors[i].view(scalar_type(planned.dtype)).view(planned.shape).detach();
+  if (peer_ < 0 || peer_ == group_.size()) return {};
+  if (posted_.empty()) post_next(true);
+  const Crossing crossing = executor_.arrival(direction_, taken_);
+  for (const Completion& wait : posted_.front().completions) wait();
+  Tensors tensors;
+  for (const BoundTensor& type : crossing.actual.tensors) {
+    at::Tensor bytes;
+    if (crossing.routes[tensors.size()] == Route::kParcel) {
+      std::string parcel = executor_.take_parcel(direction_, taken_);
+      bytes = empty_bytes(std::ssize(parcel), group_);
+      bytes.copy_(at::from_blob(parcel.data(), {std::ssize(parcel)}, at::kByte));
+    } else {
+      bytes = posted_.front().places[tensors.size()];
+    }
+    tensors.push_back(
+        typed(bytes, type).requires_grad_(type.gradient && direction_ == Direction::kForward));
   }
+  posted_.pop_front();
   ++taken_;
   return tensors;
 }
 
-void Outbox::send(const Tensors& message) {
-  auto& [kept, completions] = sent_.emplace_back();
-  for (const at::Tensor& tensor : message) {
-    if (tensor.numel() == 0) continue;
-    kept.push_back(bytes_of(tensor.to(group_.transport().device())));
-    completions.push_back(group_.send(kept.back(), peer_));
+Signature Outbox::send(const Tensors& message, Signature types) {
+  const int64_t microbatch = count_++;
+  Crossing crossing = executor_.send(direction_, microbatch, std::move(types));
+  for (size_t i = 0; i < message.size(); ++i) {
+    if (crossing.routes[i] != Route::kParcel) continue;
+    const at::Tensor bytes = bytes_of(message[i].cpu());
+    executor_.send_parcel(direction_, microbatch,
+                          {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
   }
+  auto& [kept, completions] = sent_.emplace_back();
+  for (size_t i = 0; i < crossing.posted.size(); ++i) {
+    const int64_t size = byte_count(crossing.posted[i]);
+    if (size == 0) continue;
+    const Route route = i < message.size() ? crossing.routes[i] : Route::kParcel;
+    at::Tensor bytes;
+    if (route != Route::kParcel) bytes = bytes_of(message[i].to(group_.transport().device()));
+    kept.push_back(route == Route::kAsIs ? bytes : empty_bytes(size, group_));
+    if (route == Route::kPadded) kept.back().narrow(0, 0, bytes.numel()).copy_(bytes);
+    completions.push_back(group_.send(kept.back(), group_.rank() + heading(direction_)));
+  }
+  return std::move(crossing.actual.tensors);
 }
 
 void Outbox::drain(size_t count) {

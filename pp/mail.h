@@ -3,51 +3,58 @@
 #include <deque>
 #include <vector>
 
-#include "pp/group.h"
-#include "pp/tensors.h"
+#include "pp/executor.h"
 
 /// One step's messages to and from a neighbour. A message is one microbatch's tensors.
 namespace preshape::pp {
 
-/// Receives into two slots in turn.
+/// Receives into two slots in turn. At the pipeline's end, every message is empty.
 class Inbox {
  public:
-  Inbox(Group& group, int peer, std::vector<Signature> messages);
+  /// `memory` holds the slots from step to step, and grows if it must.
+  Inbox(Group& group, Executor& executor, Direction direction, at::Tensor& memory);
 
-  int64_t bytes_needed() const { return kSlots * slot_bytes_; }
-  void use(at::Tensor bytes) { memory_ = std::move(bytes); }
-  /// Posts the receives of the first `count` messages, as far as slots are free.
+  /// Posts the receives of the first `count` messages, as far as they are known and slots are free.
   void post(int64_t count);
-  /// Waits for the next message, which must have been posted. The tensors lie in its slot, and
-  /// the next post() may overwrite them.
+  /// Waits for the next message. The tensors lie in its slot, and the next post() may overwrite
+  /// them. An activation requires a gradient if one must travel back.
   Tensors take();
 
  private:
   static constexpr int64_t kSlots = 2;
 
-  Tensors places(int64_t message) const;
+  struct Posted {
+    Tensors places;
+    std::vector<Completion> completions;
+  };
+
+  bool post_next(bool block);
 
   Group& group_;
+  Executor& executor_;
+  Direction direction_;
   int peer_;
-  std::vector<Signature> messages_;
-  int64_t slot_bytes_ = 0;
-  at::Tensor memory_;
+  at::Tensor& memory_;
   int64_t taken_ = 0;
-  std::deque<std::vector<Completion>> posted_;
+  std::deque<Posted> posted_;
 };
 
 /// Keeps each message alive until it has left.
 class Outbox {
  public:
-  Outbox(Group& group, int peer) : group_(group), peer_(peer) {}
+  Outbox(Group& group, Executor& executor, Direction direction)
+      : group_(group), executor_(executor), direction_(direction) {}
 
-  void send(const Tensors& message);
+  /// Returns the types as the other end has them, which say what gradients will come back.
+  Signature send(const Tensors& message, Signature types);
   /// Waits until no more than the last `count` messages are under way.
   void drain(size_t count = 0);
 
  private:
   Group& group_;
-  int peer_;
+  Executor& executor_;
+  Direction direction_;
+  int64_t count_ = 0;
   std::deque<std::pair<Tensors, std::vector<Completion>>> sent_;
 };
 

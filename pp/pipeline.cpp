@@ -1,58 +1,32 @@
 #include "pp/pipeline.h"
 
 #include <ATen/core/grad_mode.h>
-#include <ATen/ops/empty.h>
 #include <torch/csrc/autograd/autograd.h>
 
+#include "pp/executor.h"
 #include "pp/mail.h"
-#include "pp/protocol/guard.h"
-#include "pp/startup.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::pp {
 namespace {
 
-/// The plan was wrong about a stage's outputs.
-struct Mismatch : Error {
-  using Error::Error;
-};
-
-std::vector<Signature> messages_of(const std::vector<Boundaries>& boundaries, bool gradients) {
-  std::vector<Signature> messages;
-  for (const Boundaries& each : boundaries) {
-    Signature& message = messages.emplace_back(gradients ? each.sent : each.received);
-    if (gradients) std::erase_if(message, [](const BoundTensor& sent) { return !sent.gradient; });
-  }
-  return messages;
-}
+/// The receive buffers of each direction.
+using Slots = std::array<at::Tensor, 2>;
 
 /// The forwards and backwards of one step on one rank. Without a loss it evaluates.
 class Pass {
  public:
-  Pass(Group& group, const Stage& stage, std::vector<Boundaries> boundaries, const Loss* loss,
+  Pass(Group& group, const Stage& stage, Executor& executor, Slots& slots, const Loss* loss,
        Recorder& recorder)
       : group_(group),
         stage_(stage),
-        boundaries_(std::move(boundaries)),
         loss_(loss),
         recorder_(recorder),
-        activations_in_(group, group.rank() - 1, messages_of(boundaries_, false)),
-        gradients_in_(group, group.rank() + 1, messages_of(boundaries_, true)),
-        activations_out_(group, group.rank() + 1),
-        gradients_out_(group, group.rank() - 1) {}
-
-  /// Places the receive buffers in `memory`, which grows if it must.
-  void use(at::Tensor& memory) {
-    const int64_t split = activations_in_.bytes_needed();
-    const int64_t bytes = split + gradients_in_.bytes_needed();
-    if (!memory.defined() || memory.numel() < bytes) {
-      memory.reset();
-      memory = at::empty({bytes}, at::dtype(at::kByte).device(group_.transport().device()));
-    }
-    activations_in_.use(memory.slice(0, 0, split));
-    gradients_in_.use(memory.slice(0, split, bytes));
-  }
+        activations_in_(group, executor, Direction::kForward, slots[0]),
+        gradients_in_(group, executor, Direction::kBackward, slots[1]),
+        activations_out_(group, executor, Direction::kForward),
+        gradients_out_(group, executor, Direction::kBackward) {}
 
   /// On the last rank, each microbatch's loss or outputs.
   std::vector<Tensors> run(const std::vector<Microbatch>& batch, Schedule schedule) {
@@ -63,8 +37,8 @@ class Pass {
     // A receive is posted once its peer can send with no more help from this rank. Any sooner, and
     // a call that synchronises the GPU, such as loading a kernel, would wait for it for ever.
     const auto post = [&] {
-      activations_in_.post(backwards_ + lead(-1));
-      gradients_in_.post(forwards_ == count ? count : forwards_ - lead(1) + 1);
+      activations_in_.post(std::min(count, backwards_ + lead(-1)));
+      if (loss_) gradients_in_.post(forwards_ == count ? count : forwards_ - lead(1) + 1);
     };
     while ((loss_ ? backwards_ : forwards_) < count) {
       post();
@@ -93,13 +67,13 @@ class Pass {
   bool is_last() const { return group_.rank() + 1 == group_.size(); }
 
   void forward(Tensors received, const Microbatch& microbatch) {
-    const Boundaries& planned = boundaries_[forwards_++];
+    ++forwards_;
     Flight flight;
-    for (size_t i = 0; i < received.size(); ++i) {
+    for (at::Tensor& tensor : received) {
       // A leaf only collects a gradient, so it can stay in the slot. The stage gets a copy, which
       // it may keep or change in place.
-      if (planned.received[i].gradient) flight.leaves.push_back(received[i].requires_grad_());
-      received[i] = received[i].clone();
+      if (tensor.requires_grad()) flight.leaves.push_back(tensor);
+      tensor = tensor.clone();
     }
     Tensors outputs;
     recorder_.phase("compute", [&] {
@@ -114,13 +88,10 @@ class Pass {
       results_.push_back(outputs);
     } else {
       Signature actual = signature_of(outputs);
-      for (BoundTensor& tensor : actual) tensor.requires_grad = tensor.requires_grad && loss_;
-      if (const auto fault = check_outputs(group_.rank(), planned.sent, actual)) {
-        throw Mismatch(*fault);
-      }
-      activations_out_.send(outputs);
+      for (BoundTensor& tensor : actual) tensor.gradient = tensor.gradient && loss_;
+      const Signature sent = activations_out_.send(outputs, std::move(actual));
       for (size_t i = 0; i < outputs.size(); ++i) {
-        if (planned.sent[i].gradient) flight.roots.push_back(outputs[i]);
+        if (sent[i].gradient) flight.roots.push_back(outputs[i]);
       }
     }
     if (loss_) flights_.push_back(std::move(flight));
@@ -150,12 +121,11 @@ class Pass {
       message.push_back(leaf.grad().defined() ? leaf.grad().to_dense()
                                               : leaf.detach().new_zeros(leaf.sizes()));
     }
-    gradients_out_.send(message);
+    if (group_.rank() > 0) gradients_out_.send(message, signature_of(message));
   }
 
   Group& group_;
   const Stage& stage_;
-  std::vector<Boundaries> boundaries_;
   const Loss* loss_;
   Recorder& recorder_;
   Inbox activations_in_;
@@ -175,30 +145,34 @@ struct Pipeline::State {
       : group(group),
         stage(std::move(stage)),
         schedule(schedule),
-        report(settings.report),
-        startup(group, this->stage, schedule, settings) {}
+        reports(!settings.report.empty()),
+        executor(group, this->stage, schedule, settings) {}
 
   std::vector<Tensors> run(const std::vector<Microbatch>& batch, const Loss* loss) {
     const at::AutoGradMode mode(loss != nullptr);
+    TiedWeights& tied = executor.tied();
     try {
       group.check_links();
       if (batch.empty()) throw Error("a step needs at least one microbatch, on every rank");
-      Recorder recorder(
-          group.transport(), report,
-          {.rank = group.rank(), .step = ++steps, .training = loss != nullptr, .cache = "none"});
+      const bool first = ++steps == 1;
+      Recorder recorder(group.transport(), reports, first);
       const int64_t earlier = group.transfers();
-      Pass pass(group, stage, startup.prepare(batch, recorder), loss, recorder);
+      executor.join(recorder);
+      if (loss || first) tied.announce(group);
+      // Later steps compare at their end, so that no rank waits for a distant one.
+      if (first) tied.compare(group);
+      executor.begin(batch, loss != nullptr, recorder);
       recorder.record.warmup_messages = group.transfers() - earlier;
-      pass.use(memory);
-      if (loss) startup.tied().begin_step();
-      std::vector<Tensors> results = pass.run(batch, schedule);
-      if (loss) startup.tied().sum(group);
+      if (loss) tied.begin_step();
+      std::vector<Tensors> results =
+          Pass(group, stage, executor, slots, loss, recorder).run(batch, schedule);
+      if (loss && !first) tied.compare(group);
+      if (loss) tied.sum(group);
       group.check_links();
-      recorder.finish();
+      executor.finish(recorder);
       return results;
     } catch (const std::exception& error) {
-      if (dynamic_cast<const Mismatch*>(&error) != nullptr) startup.evict();
-      startup.tied().restore();
+      tied.restore();
       throw Error(group.abort(message_of(error)));
     }
   }
@@ -206,9 +180,9 @@ struct Pipeline::State {
   Group& group;
   Stage stage;
   Schedule schedule;
-  std::filesystem::path report;
-  Startup startup;
-  at::Tensor memory;
+  bool reports;
+  Executor executor;
+  Slots slots;
   int64_t steps = 0;
 };
 
@@ -227,10 +201,12 @@ std::vector<Tensors> Pipeline::evaluate(const std::vector<Microbatch>& batch) {
   return state_->run(batch, nullptr);
 }
 
-void Pipeline::bind(Agreement::Shapes shapes) { state_->startup.bind(std::move(shapes)); }
+void Pipeline::bind(Agreement::Shapes shapes) { state_->executor.bind(std::move(shapes)); }
 
 int64_t Pipeline::buffer_bytes() const {
-  return state_->memory.defined() ? state_->memory.numel() : 0;
+  int64_t bytes = 0;
+  for (const at::Tensor& memory : state_->slots) bytes += memory.defined() ? memory.numel() : 0;
+  return bytes;
 }
 
 }  // namespace preshape::pp

@@ -8,6 +8,15 @@
 #include "pp/schedule.h"
 #include "pp/stage.h"
 
+namespace preshape {
+
+struct Agreement {
+  /// For each microbatch, or one item for all: the shapes of stage 0's inputs, in order.
+  using Shapes = std::vector<preshape::Shapes>;
+};
+
+}  // namespace preshape
+
 namespace preshape::pp {
 
 /// A scalar, from the last stage's outputs for one microbatch.
@@ -33,11 +42,10 @@ class Pipeline {
   std::vector<Tensors> evaluate(const std::vector<Microbatch>& batch);
 
   /// Declares, on every rank, the shapes of stage 0's inputs in the next step, for each microbatch
-  /// or once for all. The step then announces nothing.
+  /// or once for all. The step then sends no notes, and other shapes are an error.
   void bind(Agreement::Shapes shapes);
 
-  /// The size of the one allocation that holds the receive buffers: two of the largest messages so
-  /// far in each direction.
+  /// The size of the receive buffers: two of the largest messages so far in each direction.
   int64_t buffer_bytes() const;
 
  private:

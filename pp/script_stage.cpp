@@ -7,7 +7,6 @@
 
 #include <sstream>
 
-#include "pp/protocol/guard.h"
 #include "pp/stage_findings.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"

@@ -5,8 +5,9 @@
 #include <optional>
 #include <string>
 
-#include "pp/protocol/agreement.h"
+#include "pp/protocol/step.h"
 #include "pp/tensors.h"
+#include "shape_infer/cache/cache.h"
 
 namespace preshape::pp {
 
@@ -22,8 +23,8 @@ struct Stage {
   /// The whole pipeline's plan. Without one, PRESHAPE_PLAN is used, and else `trace`.
   std::optional<Plan> plan;
 
-  /// Optional: infers the stage's outputs without running it, as make_case takes them. Results are
-  /// cached under `key`. An exception makes every rank fall back to the warm-up round.
+  /// Optional: infers the stage's outputs without running it, as make_case takes them. If there is
+  /// none, or it throws, they are learnt as the stage runs. Both are cached under `key`, if given.
   std::function<Json(const TraceRequest& request)> trace;
   std::function<CacheKey()> key;
 };

@@ -28,7 +28,8 @@ void add_outputs(const std::vector<Argument>& results, const Inference& inferenc
       spec.shape.emplace_back(inference.facts.simplify(size)).collect_symbols(symbols);
       if (std::ranges::any_of(symbols,
                               [&](const auto& s) { return inference.origins.contains(s); })) {
-        throw Error(cat("the size of output ", outputs.size(), " depends on tensor values"));
+        throw ValueDependent(
+            cat("the size of output ", outputs.size(), " depends on tensor values"));
       }
     }
     outputs.push_back(to_json(spec));

@@ -4,13 +4,19 @@
 #include <string>
 #include <vector>
 
-#include "pp/protocol/agreement.h"
+#include "pp/protocol/step.h"
 #include "shape_infer/graph/graph.h"
+#include "shape_infer/support/error.h"
 
 namespace preshape::pp {
 
+struct ValueDependent : Error {
+  using Error::Error;
+};
+
 /// Answers a TraceRequest with the shape rules. `read` gives the stage's graph for inputs of the
-/// types given. Throws Error if an output is not a tensor whose size follows from the inputs'.
+/// types given. Throws ValueDependent if the size of an output does not follow from the inputs',
+/// and Error if it is no tensor.
 Json infer_findings(const TraceRequest& request, const std::string& device,
                     const std::function<Model(std::vector<TensorType>)>& read);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "pp/protocol/payload.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 
@@ -53,6 +54,13 @@ Signature signature_of(const Tensors& tensors) {
                          .gradient = tensor.requires_grad()});
   }
   return signature;
+}
+
+at::Tensor typed(const at::Tensor& bytes, const BoundTensor& type) {
+  return bytes.narrow(0, 0, byte_count(type))
+      .view(scalar_type(type.dtype))
+      .view(type.shape)
+      .detach();
 }
 
 at::Tensor bytes_of(const at::Tensor& tensor) {

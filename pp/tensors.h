@@ -19,6 +19,9 @@ at::ScalarType scalar_type(DType dtype);
 /// not dense, or has a dtype that no plan can name.
 Signature signature_of(const Tensors& tensors);
 
+/// A dense tensor of the type that `type` gives, over the first of `bytes`.
+at::Tensor typed(const at::Tensor& bytes, const BoundTensor& type);
+
 /// The bytes of the tensor in the contiguous layout, with no copy if it has that layout already.
 at::Tensor bytes_of(const at::Tensor& tensor);
 

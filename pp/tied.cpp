@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "pp/protocol/guard.h"
+#include "pp/protocol/control_links.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 
@@ -24,15 +24,31 @@ TiedWeights::TiedWeights(const std::vector<TiedParameter>& tied, const Stage& st
   }
 }
 
-Json TiedWeights::terms() const {
-  Json::Array terms;
+std::string TiedWeights::Copy::description() const {
+  const BoundTensor type = signature_of({parameter})[0];
+  return cat(name, type.requires_grad ? ", trainable " : ", frozen ", describe(type));
+}
+
+void TiedWeights::announce(Group& group) const {
   for (const Copy& copy : copies_) {
-    const BoundTensor type = signature_of({copy.parameter})[0];
-    terms.emplace_back(Json::Array{
-        Json::array_of(copy.stages),
-        cat(copy.name, type.requires_grad ? ", trainable " : ", frozen ", describe(type))});
+    for (const int64_t peer : copy.stages) {
+      if (peer != rank_) group.control()->send(peer, {Subject::kTie}, copy.description());
+    }
   }
-  return terms;
+}
+
+void TiedWeights::compare(Group& group) const {
+  for (const Copy& copy : copies_) {
+    for (const int64_t peer : copy.stages) {
+      if (peer == rank_) continue;
+      const std::string theirs = receive(*group.control(), peer, {Subject::kTie},
+                                         "word of a tied parameter", group.timeout_seconds());
+      if (theirs == copy.description()) continue;
+      throw Error(cat("rank ", std::min<int64_t>(rank_, peer), " has the tied parameter ",
+                      printable(rank_ < peer ? copy.description() : theirs), ", but rank ",
+                      std::max<int64_t>(rank_, peer), " does not"));
+    }
+  }
 }
 
 std::vector<Transfer> TiedWeights::links() const {

@@ -12,8 +12,11 @@ class TiedWeights {
   /// Throws Error if the stage lacks a parameter that the plan gives it.
   TiedWeights(const std::vector<TiedParameter>& tied, const Stage& stage, int rank);
 
-  /// What all the ranks that share each parameter must say alike: [[stages, description], ...].
-  Json terms() const;
+  /// Tells the ranks that share each parameter what this copy is like.
+  void announce(Group& group) const;
+  /// Throws Error unless they have said the same. A copy that is frozen on one rank alone would
+  /// leave the others waiting for its gradient.
+  void compare(Group& group) const;
   /// The links that sum() needs, in an order that all ranks follow.
   std::vector<Transfer> links() const;
 
@@ -31,6 +34,8 @@ class TiedWeights {
     std::vector<int64_t> stages;
     at::Tensor parameter;
     std::optional<at::Tensor> earlier;
+
+    std::string description() const;
   };
 
   int rank_ = 0;

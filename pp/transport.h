@@ -43,7 +43,8 @@ class Transport {
   virtual void pop_range() {}
 };
 
-/// Gloo, which takes its network interface from GLOO_SOCKET_IFNAME.
+/// Gloo, which takes its network interface from GLOO_SOCKET_IFNAME. It makes the process ignore
+/// SIGPIPE, unless that has a handler.
 std::unique_ptr<Transport> gloo_transport();
 
 }  // namespace preshape::pp

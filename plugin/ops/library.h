@@ -36,8 +36,10 @@ class Handles {
   }
 
   void remove(int64_t handle) {
-    const std::lock_guard lock(mutex_);
-    objects_.erase(handle);
+    std::unique_lock lock(mutex_);
+    // Its destructor may wait, so it runs without the lock.
+    const auto removed = objects_.extract(handle);
+    lock.unlock();
   }
 
  private:

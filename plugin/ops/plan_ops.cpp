@@ -69,7 +69,7 @@ std::string plan_boundaries(const std::string& text, const std::string& shapes) 
   return bound_plan_json(plan, plan.bind(sizes)).at("boundaries").dump();
 }
 
-Json::Array tied_in(const Plan& plan, const Stage& stage, int64_t index) {
+Json::Array tied_in(const Plan& plan, const Segment& stage, int64_t index) {
   Json::Array tied;
   for (const TiedParameter& parameter : plan.tied) {
     if (std::ranges::count(parameter.stages, index) == 0) continue;
@@ -84,14 +84,14 @@ Json::Array tied_in(const Plan& plan, const Stage& stage, int64_t index) {
   return tied;
 }
 
-/// One Stage of partition(), with values by name.
+/// One Segment of partition(), with values by name.
 std::string plan_stage(const std::string& program, const std::string& text, int64_t index) {
   const Plan plan = read(text);
   if (index < 0 || static_cast<size_t>(index) >= plan.stages.size()) {
     throw Error(cat("there is no stage ", index, ": the plan has ", plan.stages.size()));
   }
   const Model model = parse_program(program, {});
-  const Stage stage = partition(model, plan)[index];
+  const Segment stage = partition(model, plan)[index];
   const auto name = [&model](ValueId value) { return model.graph.values[value.index].name; };
   const auto names = [&name](const std::vector<ValueId>& values) {
     Json::Array list;

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import operator
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -22,13 +24,30 @@ _OPTIONS = {
     "plan": "use this plan file and trace nothing",
     "save_plan": "write the plan to this file after the first step",
     "cache_dir": "where traced shapes are kept",
-    "fixed_shapes": "input shapes never change: announce nothing after step 1",
+    "fixed_shapes": "input shapes never change: send no notes after step 1",
     "prime": "warm all stages up at once: auto, 1 or 0",
-    "strict": "fail instead of falling back to the warm-up round",
+    "strict": "fail if a stage cannot be traced",
     "log": "spdlog level",
     "report": "folder for each rank's timings and counters",
 }
 _SWITCHES = ("fixed_shapes", "strict")
+
+
+def runtime() -> Any:
+    """The module `hooks`; None, after a warning, on a PyTorch that lacks a part that it needs."""
+    import torch
+
+    try:
+        from ._runtime import hooks
+
+        hooks.check_schedules()
+    except Exception as error:
+        reason = f"preshape: PyTorch {torch.__version__} is not one that preshape knows ({error})"
+        if os.environ.get("PRESHAPE_STRICT", "").strip().lower() in ("1", "true", "on", "yes"):
+            raise Error(f"{reason} (PRESHAPE_STRICT is set)") from error
+        warnings.warn(f"{reason}; the warm-up round is used instead", stacklevel=2)
+        return None
+    return hooks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,8 +71,6 @@ def enable(args: argparse.Namespace | None = None, **options: Any) -> None:
     The keywords are the flags' names: `plan`, `save_plan`, `cache_dir`, `fixed_shapes`, `prime`,
     `strict`, `log` and `report`. `plan` may also be a `Plan`.
     """
-    from ._runtime import hooks
-
     for name in options.keys() - _OPTIONS.keys():
         raise TypeError(f"enable() has no option {name!r}; it has {', '.join(_OPTIONS)}")
     values = {name: getattr(args, f"preshape_{name}", None) for name in _OPTIONS} | options
@@ -61,14 +78,14 @@ def enable(args: argparse.Namespace | None = None, **options: Any) -> None:
     named = {f"PRESHAPE_{name.upper()}": value for name, value in values.items()}
     named["PRESHAPE"] = True if args is None else getattr(args, "preshape", None)
     overrides = {name: str(value) for name, value in named.items() if value is not None}
-    hooks.enable(_with_plan(hooks.Options(overrides), plan))
+    if (hooks := runtime()) is not None:
+        hooks.enable(_with_plan(hooks.Options(overrides), plan))
 
 
 def disable() -> None:
     """Undoes `enable`, or PRESHAPE=1. Call it on every rank, between steps."""
-    from ._runtime import hooks
-
-    hooks.disable()
+    if (hooks := runtime()) is not None:
+        hooks.disable()
 
 
 def attach(
@@ -88,15 +105,14 @@ def attach(
 
 
 def bind(schedule: Any, input_shapes: Sequence[Any]) -> None:
-    """Declares the next step's shapes, so that nothing is announced. Call it on every rank.
+    """Declares the next step's shapes, so that it sends no notes. Call it on every rank.
 
     `input_shapes` has one shape for each tensor that the first stage's rank will pass to `step`:
     positional ones, then keywords in alphabetical order. The batch is split along dimension 0. For
     microbatches that are split in another way, give one such list for each microbatch.
     """
-    from ._runtime import hooks
-
-    attachment = hooks.attachment_of(schedule)
+    hooks = runtime()
+    attachment = hooks and hooks.attachment_of(schedule)
     if attachment is not None:
         attachment._bind(_microbatch_shapes(input_shapes, schedule._n_microbatches))
 
@@ -105,7 +121,7 @@ def _with_plan(options: Any, plan: Any) -> Any:
     if isinstance(plan, str | os.PathLike):
         options.overrides["PRESHAPE_PLAN"] = os.fspath(plan)
     elif plan is not None:
-        options.plan = plan.to_json()
+        return dataclasses.replace(options, plan=plan.to_json())
     return options
 
 

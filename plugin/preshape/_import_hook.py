@@ -12,11 +12,19 @@ _PIPELINING = "torch.distributed.pipelining"
 
 
 class _Finder:
+    """It stays until the module has run, since a program may look for it without importing it."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != _PIPELINING:
+        if name != _PIPELINING or self._searching:
             return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
         if spec is None:
             return None
         loader: Any = spec.loader
@@ -25,6 +33,8 @@ class _Finder:
         def execute_and_enable(module: ModuleType) -> None:
             del loader.exec_module
             execute(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
             _enable()
 
         loader.exec_module = execute_and_enable
@@ -32,9 +42,10 @@ class _Finder:
 
 
 def _enable() -> None:
-    from ._runtime import hooks
+    from ._api import runtime
 
-    hooks.follow_environment()
+    if (hooks := runtime()) is not None:
+        hooks.follow_environment()
 
 
 def install() -> None:

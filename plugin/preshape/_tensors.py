@@ -1,32 +1,65 @@
-"""Converts between tensors, DTensors included, and their descriptions in a plan."""
+"""Converts between tensors, DTensors included, and their types."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from json import loads
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, placement_types
 
 from ._native import Error
 
-Spec = dict[str, Any]
+# In the order of the C++ DType.
+_DTYPE_NAMES = """
+bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2
+float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128
+"""
+DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _DTYPE_NAMES.split()]
+DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
 
 
-def placement_name(placement: Any) -> str:
+class Sharding(NamedTuple):
+    mesh_names: tuple[str, ...]
+    mesh_shape: tuple[int, ...]
+    placements: tuple[str, ...]
+
+
+class TensorType(NamedTuple):
+    # A DTensor's global shape. In a trace, it may hold symbols.
+    shape: tuple[Any, ...]
+    dtype: torch.dtype
+    gradient: bool = False
+    sharding: Sharding | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """As in a plan file."""
+        fields = {
+            "shape": list(self.shape),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "requires_grad": self.gradient,
+        }
+        return fields | {"sharding": self.sharding._asdict()} if self.sharding else fields
+
+
+def _placement_name(placement: Any) -> str | None:
     if type(placement) is Shard:
         return f"shard({placement.dim})"
+    if type(placement) is placement_types._StridedShard:
+        return f"strided({placement.dim},{placement.split_factor})"
     if type(placement) is Partial:
         return f"partial({placement.reduce_op})"
-    return "replicate" if placement.is_replicate() else repr(placement)
+    return "replicate" if placement.is_replicate() else None
 
 
 def _placement(name: str) -> Any:
     kind, _, argument = name.rstrip(")").partition("(")
     if kind == "shard" and argument.isdigit():
         return Shard(int(argument))
+    if kind == "strided":
+        dimension, factor = map(int, argument.split(","))
+        return placement_types._StridedShard(dimension, split_factor=factor)
     if kind == "partial":
         return Partial(argument)
     if name == "replicate":
@@ -34,98 +67,102 @@ def _placement(name: str) -> Any:
     raise Error(f"preshape: the placement {name} cannot cross a boundary")
 
 
-def describe(tensor: torch.Tensor) -> Spec:
-    spec = {
-        "shape": list(tensor.shape),
-        "dtype": str(tensor.dtype).removeprefix("torch."),
-        "requires_grad": tensor.requires_grad,
-    }
-    if isinstance(tensor, DTensor):
+def nameable(tensor: torch.Tensor) -> torch.Tensor:
+    """Completes a reduction that has state of its own, such as an embedding's or a norm's."""
+    if not isinstance(tensor, DTensor) or all(map(_placement_name, tensor.placements)):
+        return tensor
+    placements = [item if _placement_name(item) else Replicate() for item in tensor.placements]
+    return tensor.redistribute(placements=placements)
+
+
+def type_of(tensor: torch.Tensor, gradients: bool = True) -> TensorType:
+    sharding = None
+    if type(tensor) is not torch.Tensor and isinstance(tensor, DTensor):
         mesh = tensor.device_mesh
-        spec["sharding"] = {
-            "mesh_names": list(mesh.mesh_dim_names or [""] * mesh.ndim),
-            "mesh_shape": list(mesh.shape),
-            "placements": [placement_name(placement) for placement in tensor.placements],
-        }
-    return spec
-
-
-@lru_cache(maxsize=64)
-def parse(signature: str) -> list[Spec]:
-    """The result is shared, and must not be changed."""
-    return loads(signature)
+        sharding = Sharding(
+            tuple(mesh.mesh_dim_names or [""] * mesh.ndim),
+            tuple(mesh.shape),
+            tuple(_placement_name(item) or "replicate" for item in tensor.placements),
+        )
+    return TensorType(tensor.shape, tensor.dtype, gradients and tensor.requires_grad, sharding)
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of `tensor`, in the one layout in which tensors travel."""
-    tensor = tensor.detach()
-    if isinstance(tensor, DTensor):
-        tensor = tensor.to_local()
-    if hasattr(tensor, "trigger_wait"):
-        tensor = tensor.trigger_wait()
-    return tensor.resolve_conj().resolve_neg().contiguous()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if type(tensor) is not torch.Tensor:
+        if isinstance(tensor, DTensor):
+            tensor = tensor.to_local()
+        if hasattr(tensor, "trigger_wait"):
+            tensor = tensor.trigger_wait()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.contiguous()
 
 
-def outputs_of(result: Any) -> tuple[Any, ...]:
-    return tuple(result) if type(result) in (tuple, list) else (result,)
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view of a contiguous tensor."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 class Layouts:
-    """Places the tensors of a plan on one stage's device and meshes.
+    """Places tensors of given types on one stage's device and meshes."""
 
-    A DTensor's gradient travels with the tensor's own placements, except that a partial value has
-    a replicated gradient. Both ends know that from the plan, with no backward pass.
-    """
+    def __init__(self, stage: Any, meshes: dict[Any, Any]) -> None:
+        """`meshes` keeps those that were found, from step to step."""
+        self._stage, self._meshes = stage, meshes
 
-    def __init__(self, stage: Any) -> None:
-        self._stage = stage
-        self._meshes: dict[Any, Any] = {}
+    def local_shape(self, kind: TensorType) -> Sequence[Any]:
+        if kind.sharding is None:
+            return kind.shape
+        mesh, placements = self.place(kind.sharding)
+        if any(name.startswith("strided") for name in kind.sharding.placements):
+            from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    def local_shape(self, spec: Spec) -> list[Any]:
-        shape = list(spec["shape"])
-        if spec.get("sharding"):
-            mesh, placements = self._place(spec, gradient=False)
-            for count, index, placement in zip(
-                mesh.shape, mesh.get_coordinate(), placements, strict=True
-            ):
-                if placement.is_shard():
-                    size = shape[placement.dim]
-                    if size % count == 0:
-                        shape[placement.dim] = size // count
-                    else:
-                        chunk = size // count + 1
-                        shape[placement.dim] = max(0, min(chunk, size - chunk * index))
+            return compute_local_shape_and_global_offset(kind.shape, mesh, placements)[0]
+        shape = list(kind.shape)
+        for count, index, placement in zip(
+            mesh.shape, mesh.get_coordinate(), placements, strict=True
+        ):
+            if placement.is_shard():
+                size = shape[placement.dim]
+                if size % count == 0:
+                    shape[placement.dim] = size // count
+                else:
+                    chunk = size // count + 1
+                    shape[placement.dim] = max(0, min(chunk, size - chunk * index))
         return shape
 
-    def make(self, spec: Spec, factory: Any, gradient: bool = False) -> torch.Tensor:
-        dtype = getattr(torch, spec["dtype"])
-        local = factory(self.local_shape(spec), dtype=dtype, device=self._stage.device)
-        return self.wrap(local, spec, gradient)
+    def local_bytes(self, kind: TensorType) -> int:
+        return math.prod(self.local_shape(kind)) * kind.dtype.itemsize
 
-    def wrap(self, local: torch.Tensor, spec: Spec, gradient: bool = False) -> torch.Tensor:
-        if not spec.get("sharding"):
+    def local(self, kind: TensorType, factory: Any = torch.empty) -> torch.Tensor:
+        return factory(self.local_shape(kind), dtype=kind.dtype, device=self._stage.device)
+
+    def wrap(self, local: torch.Tensor, kind: TensorType) -> torch.Tensor:
+        if kind.sharding is None:
             return local
-        shape = torch.Size(spec["shape"])
-        mesh, placements = self._place(spec, gradient)
+        shape = torch.Size(kind.shape)
+        mesh, placements = self.place(kind.sharding)
         return DTensor.from_local(local, mesh, placements, shape=shape, stride=_strides(shape))
 
-    def dense_gradient(self, gradient: torch.Tensor | None, spec: Spec) -> torch.Tensor:
-        if gradient is None:
-            gradient = self.make(spec, torch.zeros, gradient=True)
-        elif spec.get("sharding"):
-            gradient = gradient.redistribute(placements=self._place(spec, gradient=True)[1])
-        return dense(gradient)
+    def zero_gradient(self, kind: TensorType) -> torch.Tensor:
+        if kind.sharding is not None:
+            names = ("replicate" if "partial" in n else n for n in kind.sharding.placements)
+            kind = kind._replace(sharding=kind.sharding._replace(placements=tuple(names)))
+        return self.wrap(self.local(kind, torch.zeros), kind)
 
-    def _place(self, spec: Spec, gradient: bool) -> tuple[Any, list[Any]]:
-        sharding = spec["sharding"]
-        placements = [_placement(name) for name in sharding["placements"]]
-        if gradient:
-            placements = [Replicate() if item.is_partial() else item for item in placements]
-        key = (tuple(sharding["mesh_names"]), tuple(sharding["mesh_shape"]))
+    def place(self, sharding: Sharding) -> tuple[Any, list[Any]]:
+        key = sharding[:2]
         if key not in self._meshes:
             with torch._subclasses.fake_tensor.unset_fake_temporarily():
                 self._meshes[key] = self._find_mesh(*key)
-        return self._meshes[key], placements
+        return self._meshes[key], [_placement(name) for name in sharding.placements]
+
+    def remember(self, tensor: DTensor, sharding: Sharding) -> None:
+        """A gradient comes back on the mesh of a tensor that the stage has sent."""
+        self._meshes.setdefault(sharding[:2], tensor.device_mesh)
 
     def _find_mesh(self, names: tuple[str, ...], shape: tuple[int, ...]) -> Any:
         for mesh in self._candidates(names):

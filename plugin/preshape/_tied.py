@@ -17,8 +17,8 @@ from ._live.key import modules_of
 from ._live.parallel import gradients_set_aside, sharded_parameters
 from ._native import Error
 from ._patches import Patches
-from ._runtime import adapters, hooks
-from ._runtime.channel import Channel
+from ._runtime import hooks, overrides, topology
+from ._runtime.links import Links
 from ._tensors import dense
 
 
@@ -38,7 +38,7 @@ def _watch(schedule: Any) -> None:
     if "_preshape_tied" not in vars(schedule):
         # For each tie, whether its copies here were trainable when its ranks last compared them.
         schedule._preshape_tied = {}
-        schedule.step = partial(_step, schedule, schedule.step)
+        overrides.wrap(schedule, "step", _step)
 
 
 def _ties(stages: list[Any]) -> list[_Tie]:
@@ -52,7 +52,7 @@ def _ties(stages: list[Any]) -> list[_Tie]:
                 owner = module.get_submodule(path)
                 record = sharded_parameters(modules).get((id(owner), leaf))
                 parameter = getattr(owner, leaf) if record is None else record.sharded_param
-                ranks = sorted({adapters.global_rank(stage, index) for index in users})
+                ranks = sorted({topology.global_rank(stage, index) for index in users})
                 tie = ties.setdefault((tuple(users), seen.count(tuple(users))), _Tie(name, ranks))
                 seen.append(tuple(users))
                 tie.parameters[id(parameter)] = parameter
@@ -62,10 +62,10 @@ def _ties(stages: list[Any]) -> list[_Tie]:
 def _is_trained(tie: _Tie, schedule: Any) -> bool:
     """A rank whose copy is frozen would leave the others waiting for its gradient."""
     flags = [parameter.requires_grad for parameter in tie.parameters.values()]
-    group = adapters.group_of(adapters.stages_of(schedule)[0])
+    group = topology.group_of(topology.stages_of(schedule)[0])
     if schedule._preshape_tied.get(tie.name) != flags and dist.get_backend(group) != "fake":
-        phase = f"check that {tie.name} is frozen on all its stages or on none"
-        if not any(Channel.of(group, tie.ranks).vote([all(flags), not any(flags)], phase)):
+        everyone = Links.of(group, tie.ranks).exchange(flags)
+        if len({flag for theirs in everyone for flag in theirs}) > 1:
             raise Error(
                 f"preshape: the tied parameter {tie.name} is frozen on some of ranks {tie.ranks} "
                 "and trained on others; freeze it on all or on none"
@@ -75,7 +75,7 @@ def _is_trained(tie: _Tie, schedule: Any) -> bool:
 
 
 def _step(schedule: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    stages = adapters.stages_of(schedule)
+    stages = topology.stages_of(schedule)
     ties = [tie for tie in _ties(stages) if schedule._has_backward and _is_trained(tie, schedule)]
     if not ties:
         return step(*args, **kwargs)

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cerrno>
+#include <chrono>
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
@@ -17,6 +19,15 @@ namespace {
 
 constexpr int64_t kVersion = 1;
 constexpr size_t kMaxReportBytes = size_t{1} << 30U;
+constexpr std::array kModeNames = {"planned", "shadow", "fallback", "stock"};
+constexpr std::array kOutcomeNames = {"none", "hit", "miss", "plan"};
+
+template <typename Enum>
+Enum parse_name(const Json& name, const std::array<const char*, 4>& names) {
+  const auto found = std::ranges::find(names, name.string());
+  if (found == names.end()) throw Error(cat(printable(name.dump()), " is none of ", join(names)));
+  return static_cast<Enum>(found - names.begin());
+}
 
 void read_report(const std::filesystem::path& path, std::vector<StepRecord>& records) {
   const std::string text = read_file(path, kMaxReportBytes);
@@ -34,7 +45,37 @@ void read_report(const std::filesystem::path& path, std::vector<StepRecord>& rec
 
 }  // namespace
 
+std::string_view mode_name(StepMode mode) { return kModeNames.at(static_cast<size_t>(mode)); }
+
+std::string_view outcome_name(CacheOutcome outcome) {
+  return kOutcomeNames.at(static_cast<size_t>(outcome));
+}
+
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+double seconds_in(const std::vector<Span>& spans, std::string_view phase) {
+  double total = 0;
+  for (const Span& span : spans) total += span.phase == phase ? span.seconds : 0;
+  return total;
+}
+
 Json to_json(const StepRecord& record) {
+  Json::Array boundaries;
+  for (const BoundaryRecord& each : record.boundaries) {
+    boundaries.emplace_back(Json::Object{{"boundary", each.boundary},
+                                         {"state", state_name(each.state)},
+                                         {"notes", each.notes},
+                                         {"headers", each.headers},
+                                         {"corrections", each.corrections}});
+  }
+  Json shadow;
+  if (record.shadow) {
+    shadow = Json::Object{{"agrees", record.shadow->agrees},
+                          {"saved_seconds", record.shadow->saved_seconds},
+                          {"stock_obstacle", record.shadow->stock_obstacle}};
+  }
   Json::Array spans;
   for (const Span& span : record.spans) {
     spans.emplace_back(
@@ -44,8 +85,8 @@ Json to_json(const StepRecord& record) {
                       {"rank", record.rank},
                       {"step", record.step},
                       {"training", record.training},
-                      {"mode", record.mode},
-                      {"cache", record.cache},
+                      {"mode", mode_name(record.mode)},
+                      {"cache", outcome_name(record.cache)},
                       {"start", record.start},
                       {"seconds", record.seconds},
                       {"own_seconds", record.own_seconds},
@@ -53,7 +94,8 @@ Json to_json(const StepRecord& record) {
                       {"warmup_messages", record.warmup_messages},
                       {"probe_forwards", record.probe_forwards},
                       {"spans", std::move(spans)},
-                      {"shadow", record.shadow}};
+                      {"shadow", std::move(shadow)},
+                      {"boundaries", std::move(boundaries)}};
 }
 
 StepRecord step_record_from_json(const Json& json) {
@@ -64,8 +106,8 @@ StepRecord step_record_from_json(const Json& json) {
   StepRecord record{.rank = json.at("rank").integer(),
                     .step = json.at("step").integer(),
                     .training = json.at("training").boolean(),
-                    .mode = json.at("mode").string(),
-                    .cache = json.at("cache").string(),
+                    .mode = parse_name<StepMode>(json.at("mode"), kModeNames),
+                    .cache = parse_name<CacheOutcome>(json.at("cache"), kOutcomeNames),
                     .start = json.at("start").number(),
                     .seconds = json.at("seconds").number(),
                     .own_seconds = json.at("own_seconds").number(),
@@ -76,7 +118,19 @@ StepRecord step_record_from_json(const Json& json) {
     record.spans.push_back(
         {span.at("phase").string(), span.at("start").number(), span.at("seconds").number()});
   }
-  if (const Json* shadow = json.find("shadow")) record.shadow = *shadow;
+  if (const Json* shadow = json.find("shadow"); shadow && !shadow->is_null()) {
+    const Json* obstacle = shadow->find("stock_obstacle");
+    record.shadow = {shadow->at("agrees").boolean(), shadow->at("saved_seconds").number(),
+                     obstacle ? obstacle->string() : ""};
+  }
+  if (const Json* boundaries = json.find("boundaries")) {
+    for (const Json& each : boundaries->array()) {
+      record.boundaries.push_back({each.at("boundary").integer(),
+                                   parse_state(each.at("state").string()),
+                                   each.at("notes").integer(), each.at("headers").integer(),
+                                   each.at("corrections").integer()});
+    }
+  }
   return record;
 }
 

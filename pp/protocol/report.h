@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "pp/protocol/predictor.h"
 #include "shape_infer/support/json.h"
 
 namespace preshape {
@@ -18,16 +20,51 @@ struct Span {
   double seconds = 0;
 };
 
+enum class StepMode : uint8_t {
+  /// "planned": preshape carries the tensors.
+  kPlanned,
+  /// "shadow": it only watches, unless stock PyTorch cannot run the step.
+  kShadow,
+  /// "fallback": it is on, but must leave this pipeline to the warm-up round.
+  kFallback,
+  /// "stock": it is off, or only measures.
+  kStock,
+};
+std::string_view mode_name(StepMode mode);
+
+/// "none", "hit", "miss", or "plan" if a plan was given. It is about this rank's stages.
+enum class CacheOutcome : uint8_t { kNone, kHit, kMiss, kPlan };
+std::string_view outcome_name(CacheOutcome outcome);
+
+/// The outputs of one of the rank's stages, in one step.
+struct BoundaryRecord {
+  int64_t boundary = 0;
+  /// "promised", "inferred", "learnt", "bounded" or "unknown": the weakest of its microbatches'.
+  BoundaryState state = BoundaryState::kUnknown;
+  /// Microbatches, and gradients of DTensors, that had a note; whose note had to come before the
+  /// receives; and whose forecast was wrong.
+  int64_t notes = 0;
+  int64_t headers = 0;
+  int64_t corrections = 0;
+};
+
+struct ShadowRecord {
+  /// Whether no forecast was wrong.
+  bool agrees = true;
+  /// The warm-up round's time, less the time that preshape took to start the step.
+  double saved_seconds = 0;
+  /// Why stock PyTorch could not run this step, so that preshape did; else empty.
+  std::string stock_obstacle;
+};
+
 /// One call of a schedule on one rank.
 struct StepRecord {
   int64_t rank = 0;
   /// Counts the calls of one schedule, from 1.
   int64_t step = 0;
   bool training = true;
-  /// "planned", "shadow", "fallback" or "stock".
-  std::string mode;
-  /// "hit", "miss", "plan" (a plan was given) or "none".
-  std::string cache;
+  StepMode mode = StepMode::kStock;
+  CacheOutcome cache = CacheOutcome::kNone;
   double start = 0;
   double seconds = 0;
   /// The time in preshape's own code, without waiting for other ranks.
@@ -37,9 +74,14 @@ struct StepRecord {
   int64_t warmup_messages = 0;
   int64_t probe_forwards = 0;
   std::vector<Span> spans;
-  /// Null, or in shadow mode {"agrees": bool, "saved_seconds": number}.
-  Json shadow;
+  /// Null except in shadow mode.
+  std::optional<ShadowRecord> shadow;
+  std::vector<BoundaryRecord> boundaries;
 };
+
+/// The present, as a Span counts it.
+double seconds_now();
+double seconds_in(const std::vector<Span>& spans, std::string_view phase);
 
 /// The fields have the names above, beside "version".
 Json to_json(const StepRecord& record);

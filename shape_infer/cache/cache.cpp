@@ -112,20 +112,6 @@ void Cache::store(const CacheKey& key, const Json& value) const {
   }
 }
 
-void Cache::evict(std::string_view label) const {
-  const std::string prefix = digest(label);
-  with_memo(folder_, [&](Memo& memo) {
-    std::erase_if(memo.values, [&](const auto& item) { return item.first.starts_with(prefix); });
-  });
-  for (const CacheFile& file : cache_files(folder_, label)) {
-    std::error_code failed;
-    if (!file.draft) fs::remove(file.path, failed);
-    if (failed) {
-      warn_once(folder_, cat("cannot remove ", file.path.string(), ": ", failed.message()));
-    }
-  }
-}
-
 std::vector<std::string> Cache::changed_parts(const CacheKey& key) const {
   std::optional<std::vector<std::string>> closest;
   for (const CacheFile& file : cache_files(folder_, key.label)) {

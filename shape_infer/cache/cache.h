@@ -19,7 +19,7 @@ struct KeyPart {
 
 struct CacheKey {
   /// What is cached, for people: "stage 1 of 4 (LlamaModel)" or "plan of model.pt2". Entries with
-  /// one label are versions of one thing: a miss is explained, and evicted, among them.
+  /// one label are versions of one thing: a miss is explained among them.
   std::string label;
   std::vector<KeyPart> parts;
 
@@ -38,8 +38,6 @@ class Cache {
   /// Reads the folder even if the memo has the entry, to see what other processes added.
   std::optional<Json> reload(const CacheKey& key) const;
   void store(const CacheKey& key, const Json& value) const;
-  /// Removes every entry with this label, from the memo and the folder.
-  void evict(std::string_view label) const;
   /// The names of the parts in which `key` differs from the closest entry with its label.
   std::vector<std::string> changed_parts(const CacheKey& key) const;
 

@@ -49,7 +49,7 @@ std::vector<ValueId> user_inputs(const Model& model) {
   return inputs;
 }
 
-void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Stage& stage) {
+void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Segment& stage) {
   const Graph& graph = flow.model().graph;
   std::unordered_set<uint32_t> present;
   for (const ValueId value : stage.received) {
@@ -93,7 +93,7 @@ void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Stage& stage) {
   std::ranges::sort(stage.weights, {}, &StageWeight::input);
 }
 
-std::set<std::string> rebuild_sizes(const Flow& flow, Stage& stage) {
+std::set<std::string> rebuild_sizes(const Flow& flow, Segment& stage) {
   std::vector<std::pair<Expr, Expr>> dims;
   for (size_t i = 0; i < stage.received.size(); ++i) {
     const Shape shape = flow.spec(stage.received[i], 0).shape;

@@ -15,10 +15,10 @@ std::vector<ValueId> user_inputs(const Model& model);
 
 /// Completes a stage from its `received` and `sent`; it runs the nodes placed in [begin, end). Its
 /// sizes are left in the model's symbols. Throws Error if it needs a tensor that it is not sent.
-void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Stage& stage);
+void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Segment& stage);
 
 /// Rewrites the stage's sizes in the shapes that it receives. If those do not determine some
 /// symbols, it returns them and changes nothing.
-std::set<std::string> rebuild_sizes(const Flow& flow, Stage& stage);
+std::set<std::string> rebuild_sizes(const Flow& flow, Segment& stage);
 
 }  // namespace preshape

@@ -60,7 +60,7 @@ std::string model_digest(const Model& model) {
   return digest(text);
 }
 
-std::vector<Stage> partition(const Model& model, const Plan& plan) {
+std::vector<Segment> partition(const Model& model, const Plan& plan) {
   if (plan.model.empty()) {
     throw Error("the plan is for stages that were split by hand, so it cannot cut a model");
   }
@@ -73,9 +73,9 @@ std::vector<Stage> partition(const Model& model, const Plan& plan) {
   if (modules.size() != plan.boundaries.size()) throw Error("the plan does not list its stages");
   const std::vector<CutPoint> cuts = named_cuts(flow, modules);
   const auto boundaries = sent_values(flow, plan, cuts);
-  std::vector<Stage> stages(cuts.size() + 1);
+  std::vector<Segment> stages(cuts.size() + 1);
   for (size_t i = 0; i < stages.size(); ++i) {
-    Stage& stage = stages[i];
+    Segment& stage = stages[i];
     const bool last = i == cuts.size();
     stage.received = i == 0 ? user_inputs(model) : boundaries[i - 1];
     if (!last) stage.sent = boundaries[i];

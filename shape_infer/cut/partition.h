@@ -25,7 +25,7 @@ struct StageSize {
 };
 
 /// What one stage runs. Set `received`, `weights` and `sizes`, run `nodes`, and return `sent`.
-struct Stage {
+struct Segment {
   /// The boundary before it, in order; for stage 0, the model's inputs. They arrive dense, whatever
   /// strides they were traced with.
   std::vector<ValueId> received;
@@ -40,9 +40,9 @@ struct Stage {
 };
 
 /// The stages that `plan` makes of `model`. Throws Error if the plan is not for this model.
-std::vector<Stage> partition(const Model& model, const Plan& plan);
+std::vector<Segment> partition(const Model& model, const Plan& plan);
 
-/// The symbol for one dimension of Stage::received[tensor]: "in0_1".
+/// The symbol for one dimension of Segment::received[tensor]: "in0_1".
 std::string size_symbol(size_t tensor, size_t dim);
 
 /// Plan::model. It ignores weights, devices and source lines, and which parameters are frozen.

@@ -11,7 +11,7 @@ namespace preshape {
 namespace {
 
 /// Adds the smallest of the model's inputs that has one of the `missing` symbols in its shape.
-void receive_input_with(const Flow& flow, const std::set<std::string>& missing, Stage& stage) {
+void receive_input_with(const Flow& flow, const std::set<std::string>& missing, Segment& stage) {
   std::vector<ValueId> inputs = user_inputs(flow.model());
   std::ranges::stable_sort(inputs, {}, [&flow](ValueId input) { return flow.elements(input); });
   for (const ValueId input : inputs) {
@@ -26,10 +26,10 @@ void receive_input_with(const Flow& flow, const std::set<std::string>& missing, 
 }
 
 /// From the last stage back, because what a stage receives, the one before it must send.
-std::vector<Stage> build_stages(const Flow& flow, const std::vector<CutPoint>& cuts) {
-  std::vector<Stage> stages(cuts.size() + 1);
+std::vector<Segment> build_stages(const Flow& flow, const std::vector<CutPoint>& cuts) {
+  std::vector<Segment> stages(cuts.size() + 1);
   for (size_t i = stages.size(); i-- > 0;) {
-    Stage& stage = stages[i];
+    Segment& stage = stages[i];
     const uint32_t begin = i == 0 ? 0 : cuts[i - 1].position;
     stage.received = i == 0 ? user_inputs(flow.model()) : flow.crossing(begin);
     if (i < cuts.size()) stage.sent = stages[i + 1].received;
@@ -48,7 +48,7 @@ std::vector<Stage> build_stages(const Flow& flow, const std::vector<CutPoint>& c
   return stages;
 }
 
-void add_parameters(const Flow& flow, const std::vector<Stage>& stages, Plan& plan) {
+void add_parameters(const Flow& flow, const std::vector<Segment>& stages, Plan& plan) {
   const Model& model = flow.model();
   std::map<size_t, TiedParameter> uses;
   for (size_t i = 0; i < stages.size(); ++i) {
@@ -96,7 +96,7 @@ Plan make_plan(const Model& model, const PlanRequest& request) {
   const Flow flow(model, {.rules_only = request.rules_only});
   const std::vector<CutPoint> cuts =
       request.stages ? balanced_cuts(flow, *request.stages) : named_cuts(flow, request.split);
-  const std::vector<Stage> stages = build_stages(flow, cuts);
+  const std::vector<Segment> stages = build_stages(flow, cuts);
 
   Plan plan{.model = model_digest(model)};
   add_facts(flow.inference().facts, plan);

@@ -31,10 +31,13 @@ void train(Group& group, Stage stage, const Settings& settings = kOn) {
 }
 
 /// Accumulates gradients over steps of changing shapes, with an evaluation after each.
-void expect_one_process_results(Group& group, Schedule schedule, const Settings& settings) {
+void expect_one_process_results(Group& group, Schedule schedule, const Settings& settings,
+ const std::function<void(Stage&)>& change = [](Stage&) {}) {
   const c10::Device device = group.transport().device();
-  const toy::Reference reference(group.size(), device);
-  const Stage stage = own_stage(group);
+  toy::Reference reference(group.size(), device);
+  std::ranges::for_each(reference.stages, change);
+  Stage stage = own_stage(group);
+  change(stage);
   const bool last = group.rank() + 1 == group.size();
   Pipeline pipeline(group, stage, schedule, settings);
   for (const auto& lengths :
@@ -52,7 +55,9 @@ void expect_one_process_results(Group& group, Schedule schedule, const Settings&
       }
     }
     for (const auto& [name, parameter] : stage.parameters) {
-      EXPECT_TRUE(parameter.grad().allclose(reference.gradient(group.rank(), name), 1e-10)) << name;
+      const at::Tensor expected = stage.plan ? reference.gradient(group.rank(), name)
+                                             : reference.stages[group.rank()].parameters[name].grad();
+      EXPECT_TRUE(parameter.grad().allclose(expected, 1e-10)) << name;
     }
   }
 }
@@ -78,6 +83,33 @@ TEST_P(Training, MatchesOneProcessUnderBothSchedulesOnAndOff) {
     };
     EXPECT_THAT(run_ranks(ranks(size), body), Each(IsEmpty()));
   }
+}
+
+/// Takes the plan away, and makes the stage pass on one more tensor, whose size depends on values.
+void add_selection(Stage& stage) {
+  stage.plan.reset();
+  stage.forward = [inner = stage.forward](const Tensors& received, const Tensors& inputs) {
+    Tensors outputs = inner(received, inputs);
+    if (!received.empty()) outputs[0] = outputs[0] + received.back().sum();
+    if (outputs.size() > 1) outputs.push_back(outputs[0].masked_select(outputs[0].sin() > 0.1));
+    return outputs;
+  };
+}
+
+TEST_P(Training, StagesWithNoPlanAndSizesThatDependOnValuesNeedNoRound) {
+  const auto body = [](Group& group) {
+    const auto folder = std::filesystem::temp_directory_path() / cat("preshape-learnt-", ::getpid());
+    for (const Schedule schedule : {Schedule::kGPipe, Schedule::k1F1B}) {
+      expect_one_process_results(group, schedule, {.activation = Activation::kOn, .report = folder},
+                                 add_selection);
+    }
+    EXPECT_EQ(read_reports(folder).size(), 12);
+    for (const StepRecord& step : read_reports(folder)) {
+      EXPECT_EQ(step.probe_forwards + step.warmup_messages, 0);
+    }
+    std::filesystem::remove_all(folder);
+  };
+  EXPECT_THAT(run_ranks(ranks(3), body), Each(IsEmpty()));
 }
 
 TEST_P(Training, TheFirstMessageIsAnActivationOnlyWithTheFlag) {
@@ -114,7 +146,7 @@ TEST_P(Training, BuffersFollowTheLargestMessageAndNotTheNumberOfMicrobatches) {
   EXPECT_THAT(run_ranks(ranks(2), body), Each(IsEmpty()));
 }
 
-TEST(Pipeline, TheRoundKeepsBuffersAndRandomStateAndIsTheFallback) {
+TEST(Pipeline, TheRoundKeepsBuffersAndRandomState) {
   const auto body = [](Group& group) {
     const auto outcome = [&](bool planned) {
       at::manual_seed(1);
@@ -125,9 +157,8 @@ TEST(Pipeline, TheRoundKeepsBuffersAndRandomStateAndIsTheFallback) {
         noise.add_(at::rand({1}));
         return inner(got, inputs);
       };
-      if (!planned) stage.plan.reset();
       transfer_sizes(group).clear();
-      train(group, stage);
+      train(group, stage, planned ? kOn : kOff);
       EXPECT_EQ(transfer_sizes(group)[0] == sizeof(int64_t), !planned);
       return noise.item<float>();
     };
@@ -147,7 +178,7 @@ TEST(Pipeline, ShadowModeTrainsRightAndReportsWhetherThePlanWas) {
     train(group, stage, settings);
     int seen = 0;
     for (const StepRecord& step : read_reports(folder)) {
-      EXPECT_EQ(step.shadow.at("agrees").boolean(), ++seen <= 6 || group.rank() == 1);
+      EXPECT_EQ(step.shadow->agrees, ++seen <= 6 || group.rank() == 1);
     }
     EXPECT_EQ(read_reports(folder).size(), 8);
     std::filesystem::remove_all(folder);
@@ -205,7 +236,7 @@ TEST(BadInput, TheFlagOnOneRankOnly) {
   EXPECT_THAT(endings([](int rank, Stage&, Settings& settings) {
                 if (rank == 1) settings = kOff;
               }),
-              Each(HasSubstr("but rank 1 runs a 1F1B step of 3 microbatches with preshape off")));
+              Each(HasSubstr("but rank 1 runs 1F1B on 3 stages with preshape off")));
 }
 
 TEST(BadInput, ATiedWeightFrozenOnOneRankOnly) {
@@ -242,7 +273,7 @@ std::vector<std::string> endings_if_rank_1(const std::function<void()>& forward)
 }
 
 TEST(BadPeer, ADeadOneIsNamed) {
-  const auto named = HasSubstr("rank 1, which is dead or stalled");
+  const auto named = HasSubstr("rank 1, which is dead");
   EXPECT_THAT(endings_if_rank_1([] { std::raise(SIGKILL); }),
               ElementsAre(named, "signal 9", named));
 }

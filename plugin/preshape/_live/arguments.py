@@ -1,58 +1,88 @@
-"""What a trainer hands to a stage for one microbatch, as a `Call` of pp/protocol."""
+"""What a trainer hands to a stage for one microbatch."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
+import enum
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from .._tensors import describe
-from .describe import Describer
+from .._tensors import DTYPE_NUMBERS, TensorType, type_of
+
+_MAX_ITEMS = 256
+_MAX_DEPTH = 8
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype})
 
 
-def _visit(value: Any, name: str, leaf: Callable[[str, Any], Any]) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(_visit(item, f"{name}.{i}", leaf) for i, item in enumerate(value))
-    if isinstance(value, tuple) and hasattr(type(value), "_make"):
-        fields = _visit(value._asdict(), name, leaf)  # type: ignore[attr-defined]
-        return type(value)(**fields)
-    if type(value) is dict:
-        return {key: _visit(item, f"{name}.{key}", leaf) for key, item in value.items()}
-    return leaf(name, value)
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    """None for a leaf, which a sequence of plain values is too."""
+    if isinstance(value, dict | UserDict):
+        return value if len(value) <= _MAX_ITEMS else None
+    if type(value) in (tuple, list) or (isinstance(value, tuple) and hasattr(value, "_make")):
+        leaf = len(value) > _MAX_ITEMS or all(type(item) in _PLAIN for item in value)
+        return None if leaf else dict(enumerate(value))
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
 
 
-def _is_size(value: Any) -> bool:
-    return type(value) is int and 0 <= value < 2**62
+def _rebuilt(value: Any, parts: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple | list):
+        return getattr(value, "_make", type(value))(parts.values())
+    made = copy.copy(value)
+    for key, part in parts.items():
+        if isinstance(made, dict | UserDict):
+            made[key] = part
+        else:
+            object.__setattr__(made, key, part)
+    return made
+
+
+def _visit(value: Any, name: str, leaf: Callable[[str, Any], Any], depth: int = 0) -> Any:
+    simple = type(value) in _PLAIN or isinstance(value, torch.Tensor) or depth == _MAX_DEPTH
+    parts = None if simple else _parts(value)
+    if parts is None:
+        return leaf(name, value)
+    new = {key: _visit(part, f"{name}.{key}", leaf, depth + 1) for key, part in parts.items()}
+    return value if all(new[key] is parts[key] for key in new) else _rebuilt(value, new)
+
+
+def _text(value: Any) -> str:
+    """Any other object goes by its class alone. If it moves a boundary, a correction shows that."""
+    if type(value) in _PLAIN or isinstance(value, enum.Enum | torch.Size):
+        return repr(value)
+    if type(value) in (tuple, list) and len(value) <= _MAX_ITEMS:
+        return repr([_text(item) for item in value if type(item) in _PLAIN])
+    return type(value).__qualname__
 
 
 class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
-        tensors: list[dict[str, Any]] = []
-        integers: list[dict[str, Any]] = []
-        others: list[str] = []
+        self.tensors: dict[str, TensorType] = {}
+        # As a size, an integer that changes between steps can become a symbol.
+        self.integers: dict[str, TensorType] = {}
+        # The other arguments.
+        self.context = ""
+        self.map(self._note)
 
-        def note(name: str, value: Any) -> None:
-            if isinstance(value, torch.Tensor):
-                tensors.append({"name": name, **describe(value)})
-            elif _is_size(value):
-                # As a size, an integer that changes between steps can become a symbol.
-                integers.append({"name": name, "shape": [value], "dtype": "int64"})
-            else:
-                others.append(f"{name}={Describer(follow_code=False).value(value)}")
-
-        self.map(note)
-        self.call: dict[str, Any] = {"tensors": tensors + integers, "context": ";".join(others)}
+    def _note(self, name: str, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.dtype in DTYPE_NUMBERS and not value.is_nested:
+            self.tensors[name] = type_of(value)
+        elif type(value) is int and 0 <= value < 2**31:
+            self.integers[name] = TensorType((value,), torch.int64)
+        else:
+            self.context += f"{name}={_text(value)};"
+        return value
 
     def map(self, leaf: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments with each leaf replaced by `leaf(name, value)`."""
-        args = tuple(_visit(value, f"arg{i}", leaf) for i, value in enumerate(self.args))
+        args = tuple([_visit(value, f"arg{i}", leaf) for i, value in enumerate(self.args)])
+        if not self.kwargs:
+            return args, {}
         mapped = {name: _visit(self.kwargs[name], name, leaf) for name in sorted(self.kwargs)}
         return args, {name: mapped[name] for name in self.kwargs}
-
-    def matches(self, tensors: list[dict[str, Any]], context: str) -> bool:
-        def brief(specs: list[dict[str, Any]]) -> list[Any]:
-            return [(s["name"], s["shape"], s["dtype"]) for s in specs]
-
-        return self.call["context"] == context and brief(self.call["tensors"]) == brief(tensors)

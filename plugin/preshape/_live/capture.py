@@ -1,13 +1,15 @@
-"""Traces a live stage on fake tensors to learn its outputs, and leaves no trace on it."""
+"""Traces a live stage on fake tensors to learn its outputs.
+
+This wrecks the stage and much else, so it is only for a child process.
+"""
 
 from __future__ import annotations
 
-import logging
 import os
 import traceback
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,150 +19,120 @@ from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     FakeTensor,
     FakeTensorMode,
-    is_fake,
 )
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from .._patches import Patches
-from .._tensors import Layouts, Spec, describe, outputs_of
+from .._native import Error
+from .._nesting import Flat, flatten, unflatten
+from .._tensors import Layouts, TensorType, type_of
 from . import parallel
 from .arguments import Arguments
 from .fake_mode import Address, ConstantsStayReal
 from .key import modules_of
 from .origin import is_platform
-from .snapshot import Snapshot, fakes_kept_out, random_state_kept
+from .snapshot import Snapshot
+from .stand_ins import StandIns
 from .symbols import Symbols
+from .watch import Watch
 
 # Calls a module as its stage would: forward(module, args, kwargs).
 Forward = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Untraceable(Exception):
-    """The message completes "stage N cannot be planned: "."""
+@dataclass(frozen=True)
+class Request:
+    """A TraceRequest of pp/protocol."""
+
+    received: Sequence[TensorType]
+    # How the received tensors are nested.
+    form: Flat
+    given: Arguments
+    # For each received tensor, given tensor and integer: the dimensions to treat as symbols.
+    symbolic: Sequence[Sequence[int]]
+    effects: bool = False
 
 
-def capture(
-    stage: Any,
-    forward: Forward,
-    tensors: list[Spec],
-    symbolic: list[list[int]],
-    given: Arguments,
-    shared_state: Iterable[Any],
-) -> dict[str, Any]:
-    """Returns the findings that pp/protocol's make_case takes.
+def failure(reason: str, value_dependent: bool = False) -> dict[str, Any]:
+    return {"failure": reason, "value_dependent": value_dependent}
 
-    `tensors` describes what the stage receives and then what is in `given`; `symbolic` lists, for
-    each, the dimensions to treat as symbols.
-    """
-    module = parallel.unwrap(stage.submod)
-    symbols = Symbols()
+
+def capture(stage: Any, forward: Forward, request: Request) -> dict[str, Any]:
+    """Returns the findings that pp/protocol's make_case takes, or a failure."""
+    try:
+        return _capture(stage, forward, request)
+    except Error as error:
+        return failure(str(error).removeprefix("preshape: "))
+    except Exception as error:
+        return failure(_explain(error))
+
+
+def _capture(stage: Any, forward: Forward, request: Request) -> dict[str, Any]:
+    module, given, symbols = parallel.unwrap(stage.submod), request.given, Symbols()
     # By default, C++ code that asks a fake for its memory gets a null pointer.
-    with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        mode = FakeTensorMode(
-            shape_env=symbols.environment, allow_non_fake_inputs=True, static_shapes=True
+    torch._functorch.config.fake_tensor_allow_unsafe_data_ptr_access = False
+    FakeTensor.data_ptr = Address.of
+    torch.compiler.set_stance("force_eager")
+    torch.set_autocast_cache_enabled(False)
+    fakes = FakeTensorMode(
+        shape_env=symbols.environment, allow_non_fake_inputs=True, static_shapes=True
+    )
+    constants = ConstantsStayReal()
+    stand_ins = StandIns(fakes, constants, torch.device(stage.device))
+    layouts = Layouts(stage, {})
+    named = given.tensors | given.integers
+    kinds = [
+        kind._replace(shape=symbols.sizes(kind.shape, dimensions))
+        for kind, dimensions in zip(
+            [*request.received, *named.values()], request.symbolic, strict=True
         )
-    layouts = Layouts(stage)
-    specs = [
-        {**spec, "shape": symbols.sizes(spec["shape"], dimensions)}
-        for spec, dimensions in zip(tensors, symbolic, strict=True)
     ]
-    split = len(specs) - len(given.call["tensors"])
-    named = {spec["name"]: spec for spec in specs[split:]}
+    named = dict(zip(named, kinds[len(request.received) :], strict=True))
+
+    def make(kind: TensorType) -> torch.Tensor:
+        return layouts.wrap(layouts.local(kind), kind).requires_grad_(kind.gradient)
 
     def fake_argument(name: str, value: Any) -> Any:
         if name not in named:
             return value
-        shape = named[name]["shape"]
-        if not isinstance(value, torch.Tensor):
-            return shape[0]
-        if type(value) is not torch.Tensor and not any(isinstance(s, torch.SymInt) for s in shape):
-            return mode.from_tensor(value)
-        local = torch.empty(
-            layouts.local_shape(named[name]), dtype=value.dtype, device=value.device
-        )
-        return layouts.wrap(local, named[name]).requires_grad_(value.requires_grad)
+        if name in given.integers:
+            return named[name].shape[0]
+        sized = any(isinstance(size, torch.SymInt) for size in named[name].shape)
+        if type(value) is not torch.Tensor and not sized:
+            return stand_ins.fake(value)
+        if sharding := named[name].sharding:
+            layouts.remember(value, sharding)
+        return make(named[name])
 
-    try:
-        with _isolated(module, given, mode, stage.device, shared_state):
-            received = tuple(
-                layouts.make(spec, torch.empty).requires_grad_(spec["requires_grad"])
-                for spec in specs[:split]
-            )
-            args, kwargs = given.map(fake_argument)
-            # Some C++ kernels take no symbolic size; their Python forms do.
-            with (
-                enable_python_dispatcher() if any(symbolic) else nullcontext(),
-                ConstantsStayReal(),
-            ):
-                result = forward(module, received + args, kwargs)
-            outputs = [_output(i, item, symbols) for i, item in enumerate(outputs_of(result))]
-    except Untraceable:
-        raise
-    except Exception as error:
-        raise Untraceable(_explain(error)) from error
-    return {**symbols.findings(), "outputs": outputs}
-
-
-@contextmanager
-def _isolated(
-    module: nn.Module, given: Arguments, mode: Any, device: Any, shared_state: Iterable[Any]
-) -> Iterator[None]:
-    def fake(tensor: torch.Tensor) -> torch.Tensor:
-        if is_fake(tensor):
-            return tensor
-        result = mode.from_tensor(tensor, static_shapes=True)
-        for name, value in vars(tensor).items():
-            vars(result).setdefault(name, value)
-        return result
-
-    with ExitStack() as stack:
-        stack.enter_context(random_state_kept(torch.device(device)))
-        stack.enter_context(fakes_kept_out(shared_state))
-        stack.enter_context(_quiet())
-        stack.enter_context(Patches()).set(FakeTensor, "data_ptr", Address.of)
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        stack.callback(Snapshot(given.args, given.kwargs).restore)
-        snapshot = Snapshot(module)
-        stack.callback(snapshot.restore)
-        with mode:
-            parallel.emulate_sharding(modules_of(module), torch.empty)
-        snapshot.replace_tensors(fake)
-        with mode:
-            yield
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The real step repeats the model's warnings, and a failed trace gets one line of ours."""
-    names = (
-        "_subclasses.fake_tensor",
-        "fx.experimental.symbolic_shapes",
-        "fx.experimental.recording",
+    with fakes, stand_ins:
+        parallel.emulate_sharding(modules_of(module), torch.empty)
+    Snapshot(module).replace_tensors(stand_ins.fake)
+    with fakes, stand_ins:
+        received = [make(kind) for kind in kinds[: len(request.received)]]
+        args, kwargs = given.map(fake_argument)
+    args = unflatten(request.form._replace(tensors=received)) + args
+    watch = (
+        Watch({"self": module, "args": args[len(received) :], "kwargs": kwargs})
+        if request.effects
+        else None
     )
-    loggers = [logging.getLogger(f"torch.{name}") for name in names]
-    with ExitStack() as stack, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for logger in loggers:
-            stack.callback(setattr, logger, "disabled", logger.disabled)
-            logger.disabled = True
-        yield
+    # Some C++ kernels take no symbolic size; their Python forms do.
+    dispatcher = enable_python_dispatcher() if any(request.symbolic) else nullcontext()
+    with fakes, stand_ins, dispatcher, constants, watch.following() if watch else nullcontext():
+        result = forward(module, args, kwargs)
+        flat = Flat(()) if stage.is_last else flatten(result, tracing=True)
 
-
-def _output(index: int, value: Any, symbols: Symbols) -> Spec:
-    if not isinstance(value, torch.Tensor):
-        raise Untraceable(f"its output {index} is a {type(value).__name__}, not a tensor")
-    if value.layout != torch.strided or value.is_nested:
-        raise Untraceable(f"its output {index} is not a dense tensor")
-    spec = describe(value)
-    spec["shape"] = [symbols.text(size) for size in spec["shape"]]
-    if None in spec["shape"]:
-        raise Untraceable(
-            f"the size of its output {index} in dimension {spec['shape'].index(None)} depends on "
-            "tensor values; pad it to a fixed size, or split the model elsewhere"
-        )
-    return {**spec, "name": f"output{index}"}
+    outputs = []
+    for index, tensor in enumerate(flat.tensors):
+        kind = type_of(tensor, stage.has_backward)
+        shape = tuple(symbols.text(size) for size in kind.shape)
+        if None in shape:
+            where = f"output {index} in dimension {shape.index(None)}"
+            return failure(f"the size of its {where} depends on tensor values", True)
+        outputs.append({**kind._replace(shape=shape).to_json(), "name": f"output{index}"})
+    findings = {**symbols.findings(), "outputs": outputs, "nesting": flat.nesting}
+    if watch:
+        findings["effects"] = ", ".join(watch.effects(constants.was_written)[:3])
+    return findings
 
 
 def _explain(error: Exception) -> str:
@@ -169,8 +141,9 @@ def _explain(error: Exception) -> str:
     frame, line = (own or frames)[-1]
     if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
         cause = "Python code here depends on tensor values, which a trace does not have"
+    elif isinstance(error, PermissionError):
+        cause = "a trace may not write a file, open a connection or start a process"
     else:
         cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
-    return (
-        f"{os.path.basename(frame.f_code.co_filename)}:{line}, in {frame.f_code.co_name}: {cause}"
-    )
+    where = f"{os.path.basename(frame.f_code.co_filename)}:{line}, in {frame.f_code.co_name}"
+    return f"{where}: {cause}".encode(errors="replace").decode()

@@ -63,11 +63,8 @@ def _code_text(code: types.CodeType, names: set[str]) -> str:
 class Describer:
     """Each function is described once, when first met, so a counter in a closure causes no miss."""
 
-    def __init__(self, follow_code: bool = True) -> None:
+    def __init__(self) -> None:
         self.code: defaultdict[str, list[str]] = defaultdict(list)
-        # Globals, closures and caches in which a forward could leave a tensor.
-        self.shared_state: dict[int, Any] = {}
-        self._follow_code = follow_code
         self._functions: dict[Any, str] = {}
         self._pending: deque[tuple[types.FunctionType, str | None]] = deque()
         self._names = {"forward", "__call__"}
@@ -75,10 +72,6 @@ class Describer:
         self._objects: dict[int, tuple[Any, str]] = {}
         # While describing what a library's function refers to: that function's module.
         self._library: str | None = None
-        self._in_code = False
-
-    def forget_objects(self) -> None:
-        self._objects.clear()
 
     def value(self, value: Any, depth: int = 0) -> str:
         kind = type(value)
@@ -103,24 +96,23 @@ class Describer:
 
     def namespace(self, owner: Any) -> str:
         """Names a class or a module, and keeps it to look up the names that code mentions."""
-        if self._follow_code and owner not in self._namespaces:
+        if owner not in self._namespaces:
             is_class = isinstance(owner, type)
             for base in owner.__mro__ if is_class else (owner,):
                 home = base.__module__ if is_class else base.__name__
                 if not is_platform(home) and self._is_near(home):
                     self._namespaces.setdefault(base, set())
-                    self.shared_state[id(base)] = base
         return owner.__name__
 
     def finish(self) -> None:
         """Describes all the code that the values so far can reach."""
-        self._in_code = True
         while True:
             while self._pending:
                 self._describe_function(*self._pending.popleft())
             if not (self._look_up_names() or self._look_up_operators()):
                 break
-        self._in_code, self._library = False, None
+        self._library = None
+        self._objects.clear()
 
     @contextmanager
     def _within(self, library: str | None) -> Iterator[None]:
@@ -138,8 +130,6 @@ class Describer:
 
     def _object(self, value: Any, depth: int) -> str:
         name = type(value).__qualname__
-        if self._in_code and isinstance(value, dict | list | set):
-            self.shared_state[id(value)] = value
         if isinstance(value, dict | tuple | list | set | frozenset | deque):
             if len(value) > _MAX_ITEMS:
                 return f"{name}[{len(value)}]"
@@ -158,7 +148,6 @@ class Describer:
         if isinstance(value, functools.cached_property):
             return self.value(value.func, depth)
         if isinstance(value, functools._lru_cache_wrapper):
-            self.shared_state[id(value)] = value
             return self.value(value.__wrapped__, depth)
         if isinstance(value, nn.Module):
             # Libraries wrap a function in a module of another library, to swap kernels.
@@ -205,8 +194,6 @@ class Describer:
         return str(getattr(value, "shape", ""))
 
     def _function(self, function: types.FunctionType) -> str:
-        if not self._follow_code:
-            return function.__qualname__
         if function not in self._functions:
             self._functions[function] = f"{function.__qualname__}#{len(self._functions)}"
             module = function.__globals__.get("__name__", "")
@@ -226,7 +213,6 @@ class Describer:
         self._library = module if is_library(module) else None
         if near:
             self._names |= names
-            self.shared_state[id(scope)] = scope
             for name in sorted(scope.keys() & names):
                 if not name.startswith("__"):
                     texts.append(f"{name}={self.value(scope[name])}")
@@ -236,7 +222,6 @@ class Describer:
                 content = cell.cell_contents
             except ValueError:
                 continue
-            self.shared_state[id(cell)] = cell
             if isinstance(content, types.FunctionType):
                 # A decorator's wrapper leads to the function that it wraps, wherever that is.
                 with self._within(None if near else reached_from):

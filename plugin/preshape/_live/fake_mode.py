@@ -38,8 +38,8 @@ class Address:
 class ConstantsStayReal(TorchDispatchMode):
     """Runs an operator for real if it is small and depends on neither inputs nor weights.
 
-    Models branch on such values (positions, lengths) and memoise them outside the module, where a
-    fake tensor would outlive the trace.
+    Models branch on such values, as on positions and lengths. One that a fake or a collective has
+    written to is no longer known.
     """
 
     supports_higher_order_operators = True
@@ -49,6 +49,15 @@ class ConstantsStayReal(TorchDispatchMode):
         # By storage. Holding the tensors keeps the addresses from being reused.
         self._made: dict[int, torch.Tensor] = {}
         self._stale: dict[int, torch.Tensor] = {}
+
+    def is_stale(self, tensor: torch.Tensor) -> bool:
+        return not isinstance(tensor, FakeTensor) and self.was_written(tensor)
+
+    def was_written(self, tensor: torch.Tensor) -> bool:
+        tensor = getattr(tensor, "_local_tensor", tensor)
+        return (
+            not is_traceable_wrapper_subclass_type(type(tensor)) and _storage(tensor) in self._stale
+        )
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -66,11 +75,18 @@ class ConstantsStayReal(TorchDispatchMode):
             # The meta kernel takes only bfloat16, though real kernels take more.
             result = operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:3])
             return result.to(kwargs.get("out_dtype") or args[0].dtype)
+        if operator.namespace == "c10d":
+            tensors = [item for item in tree_leaves(args) if isinstance(item, torch.Tensor)]
+            self._stale.update((_storage(tensor), tensor) for tensor in tensors)
+            for tensor in tensors:
+                if isinstance(tensor, FakeTensor):
+                    tensor.constant = None
+            return operator(*args, **kwargs)
         mutable = operator._schema.is_mutable
         if types and not mutable:
             return operator(*args, **kwargs)
 
-        written = self._real_written(operator, args, kwargs) if mutable else []
+        written = self._written(operator, args, kwargs) if mutable else []
         if self._is_constant(operator, args, kwargs, written):
             if written or operator is torch.ops.aten.lift_fresh.default:
                 return self._run_for_real(operator, args, kwargs)
@@ -86,17 +102,13 @@ class ConstantsStayReal(TorchDispatchMode):
         return operator(*args, **kwargs)
 
     @staticmethod
-    def _real_written(operator: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    def _written(operator: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
         values = [
             args[index] if index < len(args) else kwargs.get(argument.name)
             for index, argument in enumerate(operator._schema.arguments)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
-        return [
-            value
-            for value in tree_leaves(values)
-            if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
-        ]
+        return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
     def _is_constant(self, operator: Any, args: Any, kwargs: Any, written: list[Any]) -> bool:
         if (

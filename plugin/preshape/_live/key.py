@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import sys
 from collections import defaultdict
 from typing import Any
@@ -38,7 +39,7 @@ def _attributes(module: nn.Module) -> list[str]:
     return sorted(name for name in names if not name.startswith("__composable_api"))
 
 
-def _context(device: torch.device) -> dict[str, str]:
+def surroundings(device: torch.device) -> dict[str, str]:
     kinds = sorted({device.type, "cpu"} - {"meta"})
     return {
         "autocast": str(
@@ -49,21 +50,24 @@ def _context(device: torch.device) -> dict[str, str]:
     }
 
 
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+
+
 class StageKey:
-    """Describes a stage in full only when a cheap check finds it in a state not met before."""
+    """Describes a stage in full only when it is in a state not met before, so that a counter on it
+    causes no miss."""
 
     def __init__(self, index: int, count: int, device: torch.device) -> None:
-        self.describer = Describer()
+        self._describer = Describer()
         self._place = f"stage {index} of {count}"
         self._device = device
         self._keys: dict[Any, dict[str, Any]] = {}
-        self._last: Any = None
-        # Why the stage, as last described, cannot be planned; empty if it can.
-        self.refusal = ""
 
-    def if_changed(self, module: nn.Module, training: bool) -> dict[str, Any] | None:
+    def take(self, module: nn.Module, training: bool) -> dict[str, Any]:
+        """The "label", a digest of each of the "parts", and any "obstacle" to a trace."""
         modules = modules_of(module)
-        context = _context(self._device)
+        context = surroundings(self._device)
         state = (
             training,
             tuple(context.values()),
@@ -77,20 +81,19 @@ class StageKey:
                 ]
             ),
         )
-        if state == self._last:
-            return None
-        self._last = state
-        self.refusal = parallel.refusal(modules)
         if state not in self._keys:
             parts = self._parts(modules) | context
             parts["mode"] = f"{training}{[item.training for item in modules]}"
             label = f"{self._place} ({type(parallel.unwrap(module)).__name__})"
-            self._keys[state] = {"label": label, "parts": parts}
+            self._keys[state] = {
+                "label": label,
+                "parts": {name: _digest(text) for name, text in parts.items()},
+                "obstacle": parallel.obstacle(modules),
+            }
         return self._keys[state]
 
     def _parts(self, modules: list[nn.Module]) -> dict[str, str]:
-        describer = self.describer
-        describer.forget_objects()
+        describer = self._describer
         parts: defaultdict[str, list[str]] = defaultdict(list)
         numbers = {id(module): number for number, module in enumerate(modules)}
         sharded = parallel.sharded_parameters(modules)

@@ -90,13 +90,14 @@ def peer_groups(modules: list[nn.Module], training: bool) -> list[dist.ProcessGr
     groups = [group for mesh in meshes for group in mesh.get_all_groups()]
     if training:
         groups += [module.process_group for module in modules if is_replicator(module)]
+    groups += [item.process_group for item in modules if isinstance(item, FullyShardedDataParallel)]
     named = {group.group_name: group for group in groups if group.size() > 1}
     return [named[name] for name in sorted(named)]
 
 
-def refusal(modules: list[nn.Module]) -> str:
+def obstacle(modules: list[nn.Module]) -> str:
     if any(isinstance(module, FullyShardedDataParallel) for module in modules):
-        return "it uses FullyShardedDataParallel, and only fully_shard is supported"
+        return "it uses FullyShardedDataParallel, and only fully_shard can be traced"
     return ""
 
 
@@ -120,7 +121,7 @@ def _owner(hook: Any) -> Any:
 
 
 def emulate_sharding(modules: list[nn.Module], empty: Callable[..., torch.Tensor]) -> None:
-    """Replaces FSDP by its casts over whole parameters made by `empty`. Needs a Snapshot."""
+    """Replaces FSDP by its casts over whole parameters made by `empty`. It cannot be undone."""
     for module, state in _states(modules).items():
         for hooks, cast in (
             (module._forward_pre_hooks, _cast_inputs),
@@ -181,8 +182,7 @@ def whole_iteration(modules: list[nn.Module]) -> Iterator[None]:
     """Makes one forward and backward complete in itself, so that FSDP and DDP keep nothing."""
     with Patches() as patches, ExitStack() as stack:
         for group in _groups(modules):
-            for flag in ("reduce_grads", "all_reduce_grads", "reshard_after_backward"):
-                patches.set(group, flag, True)
+            patches.set(group, "reshard_after_backward", True)
         for module, state in _states(modules).items():
             stack.callback(module.reshard)
             stack.callback(_set_last_backward, state, state._state_ctx.is_last_backward)
@@ -191,6 +191,22 @@ def whole_iteration(modules: list[nn.Module]) -> Iterator[None]:
         for module in filter(is_replicator, modules):
             stack.enter_context(module.no_sync())
         yield
+
+
+def recover(modules: list[nn.Module]) -> None:
+    """After a forward or a backward that raised, which leaves FSDP in the middle of it."""
+    for state in _states(modules).values():
+        state._training_state = type(state._training_state).IDLE
+        state._state_ctx.iter_forward_root = None
+        state._state_ctx.post_backward_final_callback_queued = False
+        state._modules_to_run_forward.clear()
+    for group in _groups(modules):
+        group._training_state = type(group._training_state).IDLE
+        group._post_forward_indices.clear()
+        if hasattr(group.comm_ctx, "post_forward_order"):
+            group.comm_ctx.post_forward_order.clear()
+        if group._all_gather_result is not None:
+            group.wait_for_unshard()
 
 
 def _set_last_backward(state: Any, value: bool) -> None:

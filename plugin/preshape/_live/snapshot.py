@@ -1,21 +1,16 @@
-"""Puts a module's Python state back as it was, after a trace or a priming run."""
+"""Puts a module's Python state back as it was, after a priming run."""
 
 from __future__ import annotations
 
-import functools
-import gc
 import random
-import sys
 import types
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import is_fake
 
 from .describe import PLAIN
 from .origin import is_platform
@@ -61,6 +56,7 @@ class Snapshot:
         self._seen.add(id(value))
         if isinstance(value, torch.Tensor):
             self.tensors[id(value)] = value
+            self._walk(vars(value), depth)
         elif isinstance(value, nn.Module):
             self._walk(vars(value), 0)
         elif isinstance(value, torch.Generator):
@@ -78,6 +74,17 @@ class Snapshot:
             plain = isinstance(value, types.SimpleNamespace | Namespace)
             if plain or not is_platform(type(value).__module__):
                 self._walk(getattr(value, "__dict__", None), depth + 1)
+
+    def holders(self) -> set[int]:
+        """The ids of what restore() puts back."""
+        return {id(holder) for holder, _ in (*self._saved, *self._generators)}
+
+    def restore_counters(self) -> None:
+        for container, contents in self._saved:
+            if isinstance(container, dict):
+                for key, value in zip(contents[::2], contents[1::2], strict=True):
+                    if type(value) is int and type(container.get(key)) is int:
+                        container[key] = value
 
     def replace_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         def replaced(item: Any) -> Any:
@@ -103,73 +110,3 @@ class Snapshot:
         for generator, state in self._generators:
             is_torch = isinstance(generator, torch.Generator)
             (generator.set_state if is_torch else generator.setstate)(state)
-
-
-@contextmanager
-def random_state_kept(device: torch.device) -> Iterator[None]:
-    numpy = sys.modules.get("numpy.random")
-    python_state, numpy_state = random.getstate(), numpy and numpy.get_state()
-    accelerated = device.type not in ("cpu", "meta")
-    try:
-        with torch.random.fork_rng(
-            [device] if accelerated else [], device_type=device.type if accelerated else "cpu"
-        ):
-            yield
-    finally:
-        random.setstate(python_state)
-        if numpy:
-            numpy.set_state(numpy_state)
-
-
-def _holds_fake(value: Any, depth: int = 3) -> bool:
-    if isinstance(value, torch.Tensor):
-        return is_fake(value)
-    if depth and type(value) in (tuple, list, dict) and len(value) <= _MAX_ITEMS:
-        return any(_holds_fake(item, depth - 1) for item in _contents(value))
-    return isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
-
-
-@contextmanager
-def fakes_kept_out(shared: Iterable[Any]) -> Iterator[None]:
-    """Takes fake tensors out of globals, closures and caches that were written to in the block.
-
-    Such state is shared with code outside the model, so other changes to it are left alone.
-    """
-
-    def view(holder: Any) -> Any:
-        if isinstance(holder, types.CellType):
-            return {"cell_contents": holder.cell_contents}
-        if isinstance(holder, functools._lru_cache_wrapper):
-            return holder.cache_info().misses
-        if isinstance(holder, list | set):
-            return list(holder)
-        return dict(holder if isinstance(holder, dict) else vars(holder))
-
-    before = [(holder, view(holder)) for holder in shared]
-    try:
-        yield
-    finally:
-        for holder, old in before:
-            new = view(holder)
-            if isinstance(old, int):
-                if new != old and any(map(_holds_fake, gc.get_referents(holder))):
-                    holder.cache_clear()
-            elif isinstance(old, list):
-                if any(map(_holds_fake, new)):
-                    _refill(holder, old)
-            else:
-                for key, value in new.items():
-                    if value is not old.get(key) and (_holds_fake(value, 2) or _holds_fake(key)):
-                        _reset(holder, key, old)
-
-
-def _reset(holder: Any, key: Any, old: dict[Any, Any]) -> None:
-    if isinstance(holder, dict):
-        if key in old:
-            holder[key] = old[key]
-        else:
-            del holder[key]
-    elif key in old:
-        setattr(holder, key, old[key])
-    else:
-        delattr(holder, key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -16,7 +17,7 @@ class Symbols:
         self._symbols: list[sympy.Symbol] = []
         self._inputs: list[list[int | str]] = []
 
-    def sizes(self, shape: list[int], symbolic: list[int]) -> list[Any]:
+    def sizes(self, shape: Sequence[int], symbolic: Sequence[int]) -> tuple[Any, ...]:
         """The shape of the next input, with a new symbol for each dimension in `symbolic`."""
         sizes: list[Any] = list(shape)
         names: list[int | str] = list(shape)
@@ -29,7 +30,7 @@ class Symbols:
                 symbol, hint=shape[dimension], source=source
             )
         self._inputs.append(names)
-        return sizes
+        return tuple(sizes)
 
     def text(self, size: Any) -> int | str | None:
         """None if the size depends on tensor values."""

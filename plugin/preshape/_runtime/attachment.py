@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import partial
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,14 +16,15 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage
 
 from .._native import Error, call
-from .._patches import Patches
 from .._plan import Plan
-from . import adapters
+from . import adapters, overrides, topology
 from .driver import Driver
-from .stock import Stock
+from .machine import Machine, Settings
+
+_live: MutableMapping[str, Attachment] = weakref.WeakValueDictionary()
 
 
-@dataclass
+@dataclass(frozen=True)
 class Options:
     # Values that take the place of environment variables, by the variables' names.
     overrides: dict[str, str]
@@ -33,31 +36,26 @@ class Attachment:
     """What `attach` returns. It is `Stateful`, so torch.distributed.checkpoint can save it.
 
     It looks at the stages only at the first step, since trainers wrap, freeze and replace their
-    modules after they build the schedule.
+    modules after they build the schedule. Copies of the schedule in one process share it.
     """
 
-    def __init__(self, schedule: Any, options: Options) -> None:
-        self._schedule, self._options = schedule, options
+    def __init__(self, options: Options, restored: str = "") -> None:
+        self._options, self._restored = options, restored
         self._prime_inputs: Any = None
-        self._driver: Stock | None = None
-        self._started = False
-        self._restored: str | None = None
-        self._patches = Patches()
-        self._run = schedule._step_microbatches
-        self._names = list(inspect.signature(self._run).parameters)
-        self._patches.set(schedule, "_step_microbatches", self._step)
+        self._driver: Driver | None = None
+        self._started = self._detached = False
+        self._name = uuid.uuid4().hex
+        _live[self._name] = self
 
     def plan(self) -> Plan:
-        """The plan that was given, or after a step the one that tracing found."""
-        if not isinstance(self._driver, Driver):
+        """The plan that was given, or after a step the one that was traced or learnt."""
+        if self._machine is None:
             raise Error("preshape: there is no plan before the first step")
-        return Plan.from_json(self._driver.planner.ask("plan"))
+        return Plan.from_json(self._machine.ask("plan"))
 
     def state_dict(self) -> dict[str, str]:
         """All that is known about the pipeline's shapes. It is the same on each of its ranks."""
-        if isinstance(self._driver, Driver):
-            return {"plan": self._driver.planner.ask("save")}
-        return {"plan": self._restored or ""}
+        return {"plan": self._restored if self._machine is None else self._machine.ask("save")}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call it on every rank before the first step, which then starts warm."""
@@ -65,63 +63,97 @@ class Attachment:
             raise Error("preshape: this state_dict holds no plan")
         if not state["plan"]:
             return
-        options = self._options
-        plan = call("agreement_restore", state["plan"], json.dumps(options.overrides))
+        plan = call("checkpoint_plan", state["plan"])
         self._restored = state["plan"]
-        if plan and options.plan is None and not self._settings()["has_plan"]:
-            self._options = Options(options.overrides, plan)
+        if plan and self._options.plan is None and not self._settings().has_plan:
+            self._options = replace(self._options, plan=plan)
+        if self._machine is not None:
+            self._machine.ask("restore", self._checkpoint())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _find, (self._name, self._options, self._restored)
+
+    @property
+    def _machine(self) -> Machine | None:
+        return self._driver.machine if self._driver else None
+
+    def _checkpoint(self) -> Any:
+        return json.loads(self._restored.removeprefix("\ufeff")) if self._restored else None
+
+    def _hold(self, schedule: Any) -> None:
+        overrides.wrap(schedule, "_step_microbatches", self._step)
+        overrides.wrap(schedule, topology.initializer_name(schedule), self._initialize)
+
+    def _release(self, schedule: Any) -> None:
+        if self._driver is not None:
+            self._driver.mark_initialized(schedule, False)
+        self._detached = True
+        overrides.unwrap(schedule, "_step_microbatches")
+        overrides.unwrap(schedule, topology.initializer_name(schedule))
 
     def _configure(self, options: Options, prime_inputs: Any) -> None:
         if options.plan is None and not options.overrides and prime_inputs is None:
             return
-        self._stop()
+        self._driver, self._started = None, False
         plan = None if "PRESHAPE_PLAN" in options.overrides else options.plan or self._options.plan
         self._options = Options(self._options.overrides | options.overrides, plan)
         if prime_inputs is not None:
             self._prime_inputs = prime_inputs
 
     def _bind(self, shapes: list[list[list[int]]]) -> None:
-        if isinstance(self._driver, Driver):
-            self._driver.planner.ask("bind", json.dumps(shapes))
+        if self._machine is not None:
+            self._machine.bind(shapes)
 
-    def _detach(self) -> None:
-        self._stop()
-        self._patches.undo()
+    def _settings(self) -> Settings:
+        return Settings.read(self._options.overrides)
 
-    def _stop(self) -> None:
-        if self._driver is not None:
-            self._driver.close()
-        self._driver, self._started = None, False
+    def _step(self, schedule: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if (driver := self._driver_for(schedule)) is None:
+            return method(*args, **kwargs)
+        arguments = dict(zip(_parameters(type(schedule)), args, strict=False)) | kwargs
+        return driver.step(schedule, partial(method, *args, **kwargs), arguments)
 
-    def _settings(self) -> dict[str, Any]:
-        return json.loads(call("settings", json.dumps(self._options.overrides)))
+    def _initialize(self, schedule: Any, method: Callable[..., Any], *args: Any, **kw: Any) -> Any:
+        if (driver := self._driver_for(schedule)) is None:
+            return method(*args, **kw)
+        return driver.initialize(schedule, method, *args, **kw)
 
-    def _step(self, *args: Any, **kwargs: Any) -> Any:
+    def _driver_for(self, schedule: Any) -> Driver | None:
         if not self._started:
-            self._driver = self._start()
+            self._driver = self._start(schedule)
             self._started = True
-        if self._driver is None:
-            return self._run(*args, **kwargs)
-        arguments = dict(zip(self._names, args, strict=False)) | kwargs
-        return self._driver.step(partial(self._run, *args, **kwargs), arguments)
+        return None if self._detached else self._driver
 
-    def _start(self) -> Stock | None:
-        options, settings = self._options, self._settings()
-        stages = adapters.stages_of(self._schedule)
-        adapter = adapters.choose()
+    def _start(self, schedule: Any) -> Driver | None:
+        settings, stages, adapter = (
+            self._settings(),
+            topology.stages_of(schedule),
+            adapters.choose(),
+        )
         if adapter is None:
             reason = (
                 f"the pipeline code of PyTorch {torch.__version__} is not one that preshape knows"
             )
-            if settings["strict"]:
+            if settings.strict:
                 raise Error(f"preshape: {reason} (PRESHAPE_STRICT is set)")
             call("warn", f"{reason}; every rank uses the warm-up round instead")
             return None
+        options = self._options
+        setup = {"overrides": options.overrides, "plan": options.plan}
+        driver = Driver(adapter, settings, setup, self._checkpoint(), self._prime_inputs)
         # Stages from PyTorch's tracer have no warm-up round, and a fake group has no peers.
         if (
-            call("activation", json.dumps(options.overrides)) == "measure"
-            or not all(isinstance(stage, PipelineStage) for stage in stages)
+            not all(isinstance(stage, PipelineStage) for stage in stages)
             or dist.get_backend(stages[0].group) == "fake"
         ):
-            return Stock(self._schedule, settings["report"])
-        return Driver(self._schedule, adapter, options.overrides, options.plan, self._prime_inputs)
+            driver.leave_to_pytorch()
+        return driver
+
+
+@cache
+def _parameters(kind: Any) -> list[str]:
+    return list(inspect.signature(kind._step_microbatches).parameters)[1:]
+
+
+def _find(name: str, options: Options, restored: str) -> Attachment:
+    return _live.get(name) or Attachment(options, restored)

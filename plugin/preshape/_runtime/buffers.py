@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
+
+# The allocator serves a smaller buffer faster, from pages that it has touched before.
+_POOLED_BYTES = 1 << 17
 
 
 def _holders(storage: torch.UntypedStorage) -> int:
@@ -24,11 +28,11 @@ class BufferPool:
         self._storages: list[torch.UntypedStorage] = []
         self._alone = _holders(torch.UntypedStorage(0))
 
-    def take(self, shape: list[int], dtype: torch.dtype) -> torch.Tensor:
-        if self._device.type != "cpu":
-            # The caching allocator is such a pool already, and knows about streams.
-            return torch.empty(shape, dtype=dtype, device=self._device)
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
+        # A device's caching allocator is such a pool already, and knows about streams.
+        if size < _POOLED_BYTES or self._device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=self._device)
         free = [item for item in self._storages if _holders(item) == self._alone]
         storage = next((item for item in free if item.nbytes() >= size), None)
         if storage is None:

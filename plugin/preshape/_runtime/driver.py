@@ -1,207 +1,193 @@
-"""Runs each step of one schedule: agrees on its shapes, then lets the schedule do its work."""
+"""Runs each step of one schedule: lets the machine start it, then lets the schedule do its work."""
 
 from __future__ import annotations
 
-import json
 import time
-from collections.abc import Callable
-from functools import partial
+import weakref
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch.distributed as dist
 
-from .._native import Error, call
+from .._native import Error
 from .._patches import Patches
-from .._plan import Plan
-from .._tensors import parse
-from . import adapters
-from .guard import Guard, compare_supplied, signature
-from .planner import Planner
-from .stock import Stock
-from .transport import Transport
-from .warm_up import WarmUp
+from . import stock, topology
+from .adapters import Adapter
+from .executor import Executor, StageState
+from .links import Links
+from .machine import Activation, Machine, Mode, Settings
+from .priming import Primer
+from .recorder import Recorder
+
+# How long a failed transfer waits for the reason that its peer may have left.
+_REASON_SECONDS = 0.2
 
 
-class Driver(Stock):
-    """Replaces the warm-up round by a plan. In shadow mode and after a fallback, the round runs."""
+class Driver:
+    """It holds neither the schedule nor its stages, which a trainer may delete or copy."""
 
     def __init__(
         self,
-        schedule: Any,
-        adapter: adapters.ShapeExchangeAdapter,
-        overrides: dict[str, str],
-        plan: str | None,
-        prime_inputs: Any,
+        adapter: Adapter,
+        settings: Settings,
+        setup: dict[str, Any],
+        checkpoint: Any,
+        samples: Any,
     ) -> None:
-        self._settings = json.loads(call("settings", json.dumps(overrides)))
-        super().__init__(schedule, self._settings["report"])
-        self._adapter = adapter
-        self._only_watches = call("activation", json.dumps(overrides)) == "shadow"
-        self._traces = plan is None and not self._settings["has_plan"]
-        self.planner = Planner(self._stages, adapter, self._recorder, overrides, plan, self._traces)
-        self._warm_up = WarmUp(
-            schedule, adapter, self.planner, self._recorder, self._settings["prime"], prime_inputs
-        )
-        self._senders = [stage for stage in self._stages if not stage.is_last]
-        self._transports = {stage: Transport(stage, adapter) for stage in self._stages}
-        self._supplied: dict[Any, adapters.Metas] = {}
-        # A StepRecord's mode; empty before the first step.
-        self._mode = ""
-        self._shadow_fault = ""
+        """`setup` has the fields of pp/protocol's Setup that do not come from the schedule."""
+        self.machine: Machine | None = None
+        self.recorder = Recorder(settings.report)
+        self._adapter, self._settings, self._setup = adapter, settings, setup
+        self._checkpoint = checkpoint
+        self._primer = Primer(adapter, settings.prime, samples)
+        self._states: MutableMapping[Any, StageState] = weakref.WeakKeyDictionary()
+        # None until the ranks have joined.
+        self._mode = Mode.STOCK if settings.activation == Activation.MEASURE else None
+        self._measures = self._mode is not None
+        self._carrying = False
 
-    def step(self, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        if self._mode == "stock":
-            return super().step(run, arguments)
-        recorder, channel = self._recorder, self.planner.channel
-        with Patches() as patches:
-            began, waited = time.perf_counter(), channel.waited
-            recorder.begin_step(self._schedule._has_backward, patches)
-            verdict = self._decide(arguments)
-            guards = self._install(patches)
-            planning = time.perf_counter() - began
-            own = planning - (channel.waited - waited) - recorder.seconds_in("prime", "connect")
-            result = self._run(run)
-        recorder.record["mode"] = self._mode
-        recorder.record["own_seconds"] = own + sum(guard.seconds for guard in guards)
-        if self._mode == "shadow" and (verdict["first"] or self._shadow_fault):
-            self._report_shadow(planning)
-        recorder.end_step()
+    def leave_to_pytorch(self) -> None:
+        self._mode, self._measures = Mode.STOCK, False
+
+    def initialize(
+        self, schedule: Any, method: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        """In place of the warm-up round, which a trainer may also ask for outside a step."""
+        if self._join(schedule) == Mode.PLANNED:
+            self.mark_initialized(schedule, True)
+        elif not self._carrying:
+            with self.recorder.span("probe"), self.recorder.counting(forwards=True):
+                return method(*args, **kwargs)
+        return None
+
+    def mark_initialized(self, schedule: Any, value: bool) -> None:
+        """Trainers read these flags to learn whether a probe forward is still to come."""
+        if self._mode == Mode.PLANNED:
+            forward, backward = topology.initialized_flags(schedule)
+            setattr(schedule, forward, value)
+            setattr(schedule, backward, value and schedule._has_backward)
+
+    def step(self, schedule: Any, run: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        stages = topology.stages_of(schedule)
+        with self.recorder.step(stages, schedule._has_backward), Patches() as patches:
+            if self._join(schedule) != Mode.STOCK:
+                return self._with_machine(schedule, stages, run, arguments, patches)
+            if self._measures:
+                for stage in stages:
+                    stock.refuse_new_shapes(stage, self._adapter, patches)
+            return self._without_machine(run, patches)
+
+    def _join(self, schedule: Any) -> Mode:
+        if self._mode is None:
+            try:
+                with self.recorder.span("agreement"):
+                    self.machine = self.machine or self._open(schedule)
+                    self._mode = self.machine.join()
+            except Error as error:
+                if self._settings.activation != Activation.SHADOW:
+                    raise
+                self._give_up(error)
+        assert self._mode is not None
+        return self._mode
+
+    def _open(self, schedule: Any) -> Machine:
+        stages = topology.stages_of(schedule)
+        links = Links.of(topology.group_of(stages[0]))
+        setup = {
+            "stage_ranks": topology.stage_ranks(stages[0]),
+            "schedule": "a schedule",
+            "obstacle": max(map(self._adapter.obstacle, stages)),
+            "primes": any(map(self._primer.wants, stages)),
+            "timeout": links.timeout(),
+        }
+        machine = Machine(links, setup | self._setup)
+        if self._checkpoint is not None:
+            machine.ask("restore", self._checkpoint)
+        return machine
+
+    def _give_up(self, error: Exception) -> None:
+        stock.give_up(error, self.machine)
+        self._mode = Mode.STOCK
+
+    def _without_machine(self, run: Callable[[], Any], patches: Patches) -> Any:
+        self.recorder.time_compute(patches)
+        result = run()
+        self.recorder.report(None)
         return result
 
-    def close(self) -> None:
-        if self._mode == "planned":
-            adapters.mark_initialized(self._schedule, False)
-
-    def _decide(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _with_machine(
+        self,
+        schedule: Any,
+        stages: list[Any],
+        run: Callable[[], Any],
+        arguments: dict[str, Any],
+        patches: Patches,
+    ) -> Any:
+        machine, mode, recorder = self.machine, self._mode, self.recorder
+        assert machine is not None and mode is not None
         began = time.perf_counter()
-        calls = self._schedule._check_inputs(arguments.get("arg_mbs"), arguments.get("kwarg_mbs"))
-        given = self.planner.given(*calls)
-        try:
-            verdict = self.planner.agree(given, self._warm_up.describe_step())
-        except Error as error:
-            if not self._only_watches:
-                raise
-            # Shadow mode never stops a job that would run without preshape.
-            call("warn", f"shadow: {str(error).removeprefix('preshape: ')}")
-            verdict = {"planned": False, "shadow": True}
-        if verdict["planned"]:
-            self._recorder.record["cache"] = verdict["cache"]
-            if verdict["first"] or verdict["cache"] == "miss":
-                self._announce(verdict["first"], time.perf_counter() - began)
-        if verdict["shadow"]:
-            self._mode = "shadow" if verdict["planned"] else "stock"
-            return verdict
-        self._warm_up.run(verdict, given, arguments)
-        if not verdict["planned"]:
-            self.planner.stop_tracing()
-            if self._mode == "planned" or (self._mode == "fallback" and verdict["changed"]):
-                adapters.mark_initialized(self._schedule, False)
-                for stage in self._stages:
-                    self._adapter.forget_probe(stage)
-        self._mode = "planned" if verdict["planned"] else "fallback"
-        return verdict
-
-    def _announce(self, first: bool, seconds: float) -> None:
-        leads = any(stage.is_first for stage in self._stages)
-        line = f"{self.planner.ask('summary')} in {seconds * 1e3:.1f} ms"
-        call("info" if leads and first else "debug", line)
-        # An evaluation step's plan has no gradients, so it never replaces a training step's.
-        if (
-            leads
-            and self._settings["save_plan"]
-            and (self._schedule._has_backward or not self._mode)
-        ):
-            try:
-                Plan.from_json(self.planner.ask("plan")).save(self._settings["save_plan"])
-            except Error as error:
-                call("warn", str(error).removeprefix("preshape: "))
-
-    def _install(self, patches: Patches) -> list[Guard]:
-        if self._mode != "planned":
-            self._allow_round(patches, keep_gradients=self._mode == "fallback")
-        if self._mode == "stock":
-            return []
-        if self._mode == "fallback":
-            for stage in self._senders:
-                self._adapter.drop_checks(stage, patches)
-            return [
-                Guard(stage, partial(self._probed, stage), self._fault, patches, local=True)
-                for stage in self._senders
-            ]
-        sent = {stage: self.planner.boundary(stage.stage_index) for stage in self._stages}
-        if self._mode == "planned":
-            patches.set(self._schedule, adapters.initializer_name(self._schedule), _nothing)
-            # Trainers read these flags to learn whether a probe forward is still to come.
-            adapters.mark_initialized(self._schedule, True)
-            for stage in self._senders:
-                self._check_supplied(stage, sent[stage][0])
-            for stage, transport in self._transports.items():
-                received = self.planner.boundary(stage.stage_index - 1)
-                transport.install(
-                    list(map(parse, received)), list(map(parse, sent[stage])), patches
-                )
-        return [
-            Guard(stage, sent[stage].__getitem__, self._fault, patches) for stage in self._senders
-        ]
-
-    def _probed(self, stage: Any, _microbatch: int) -> str:
-        return signature(self._adapter.probed_outputs(stage))
-
-    def _check_supplied(self, stage: Any, planned: str) -> None:
-        supplied = self._adapter.supplied_outputs(stage)
-        if supplied is None or supplied == self._supplied.get(stage):
-            return
-        self._supplied[stage] = supplied
-        if fault := compare_supplied(stage, planned, supplied):
-            if self._settings["strict"]:
-                self._stop(f"{fault} (PRESHAPE_STRICT is set)")
-            call("warn", f"{fault}; the plan is used")
-
-    def _run(self, run: Callable[[], Any]) -> Any:
-        """Turns a failed transfer into the reason that a peer left behind, if one did."""
-        try:
-            return run()
-        except Error:
-            raise
-        except RuntimeError as error:
-            reason = self.planner.channel.peer_abort()
-            if reason is not None:
-                # This host's cache may hold entries as stale as the peer's.
-                self.planner.ask("evict")
-                raise reason from error
-            if hasattr(error, "add_note"):
-                ranks = " and ".join(f"rank {r}" for r in adapters.neighbour_ranks(self._stages))
-                error.add_note(f"preshape: rank {dist.get_rank()} exchanges tensors with {ranks}")
-            raise
-
-    def _fault(self, fault: str) -> None:
-        if self._mode == "fallback":
-            fault = fault.replace("the plan says", "the warm-up round found")
-        elif self._traces:
-            self.planner.ask("evict")
-            fault += "; the cached shapes were dropped, so the next run traces again"
-        if self._mode != "shadow":
-            self._stop(fault)
-        self._shadow_fault = self._shadow_fault or fault
-
-    def _stop(self, fault: str) -> None:
-        self.planner.channel.abort(fault)
-        raise Error(f"preshape: {fault}")
-
-    def _report_shadow(self, planning: float) -> None:
-        fault, self._shadow_fault = self._shadow_fault, ""
-        probing = self._recorder.seconds_in("probe")
-        saved = probing - planning
-        self._recorder.record["shadow"] = {"agrees": not fault, "saved_seconds": saved}
-        if fault:
-            call("warn", f"shadow: the plan disagrees at {fault}")
-            return
-        call(
-            "info",
-            f"shadow: the plan agrees on rank {dist.get_rank()}; the warm-up round took "
-            f"{probing:.3f} s and planning {planning:.3f} s, so {saved:.3f} s would be saved",
+        for stage in stages:
+            if stage not in self._states:
+                self._states[stage] = StageState.of(stage)
+        executor = Executor(
+            schedule,
+            {stage.stage_index: stage for stage in stages},
+            {stage.stage_index: self._states[stage] for stage in stages},
+            self._adapter,
+            machine,
+            recorder,
+            self._primer,
+            arguments,
         )
+        onlooker = stock.Onlooker(machine, executor.perform)
+        try:
+            try:
+                self._carrying = executor.begin(mode)
+            except Error as error:
+                if mode != Mode.SHADOW:
+                    raise
+                self._give_up(error)
+                return self._without_machine(run, patches)
+            if self._carrying:
+                executor.carry(patches)
+            elif mode == Mode.SHADOW:
+                for stage in stages:
+                    onlooker.install(stage, patches)
+            recorder.time_compute(patches)
+            recorder.own_seconds += time.perf_counter() - began
+            result = run()
+        except BaseException as error:
+            machine.abandon()
+            if mode == Mode.PLANNED:
+                _explain(error, machine.links, stages)
+            raise
+        finally:
+            self._carrying = False
+        began = time.perf_counter()
+        try:
+            if onlooker.gave_up:
+                self._mode = Mode.STOCK
+            else:
+                machine.finish(executor.perform)
+        except Error as error:
+            if mode != Mode.SHADOW:
+                raise
+            self._give_up(error)
+        recorder.own_seconds += time.perf_counter() - began
+        if self._settings.report or mode == Mode.SHADOW:
+            recorder.report(machine if self._mode == mode else None)
+        return result
 
 
-def _nothing(*_args: Any, **_kwargs: Any) -> None:
-    pass
+def _explain(error: BaseException, links: Links, stages: list[Any]) -> None:
+    """Turns a failed transfer into the reason that a peer left behind, if one did."""
+    if isinstance(error, Error) or not isinstance(error, RuntimeError):
+        return
+    # PyTorch gives a cause to what a stage raises, and that is this rank's own affair.
+    if error.__cause__ is not None:
+        return
+    if reason := links.failure(_REASON_SECONDS):
+        raise Error(f"preshape: {reason}") from error
+    if hasattr(error, "add_note"):
+        ranks = " and ".join(f"rank {rank}" for rank in topology.neighbour_ranks(stages))
+        error.add_note(f"preshape: rank {dist.get_rank()} exchanges tensors with {ranks}")

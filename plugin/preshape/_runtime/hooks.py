@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 from torch.distributed.pipelining import schedules
@@ -13,6 +14,7 @@ from torch.distributed.pipelining import schedules
 from .._native import Error, call
 from .._patches import Patches
 from .attachment import Attachment, Options
+from .machine import Activation
 
 __all__ = ["Options"]
 
@@ -21,6 +23,14 @@ _listeners: list[Callable[[Any], None]] = []
 _patches = Patches()
 _options: Options | None = None
 _automatic: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@cache
+def check_schedules() -> None:
+    """Raises if the extension does not load, or if the methods that `listen` wraps are gone."""
+    call("version")
+    for kind in (schedules.PipelineScheduleSingle, schedules.PipelineScheduleMulti):
+        inspect.signature(kind.step)
 
 
 def listen(listener: Callable[[Any], None]) -> None:
@@ -46,16 +56,23 @@ def listen(listener: Callable[[Any], None]) -> None:
             _patches.set(kind, name, notifying(getattr(kind, name)))
 
 
+def _attach(schedule: Any, options: Options) -> Attachment:
+    attachment = Attachment(options)
+    setattr(schedule, _ATTRIBUTE, attachment)
+    attachment._hold(schedule)
+    return attachment
+
+
 def _attach_automatically(schedule: Any) -> None:
     if _options is not None and _ATTRIBUTE not in vars(schedule):
-        setattr(schedule, _ATTRIBUTE, Attachment(schedule, _options))
+        _attach(schedule, _options)
         _automatic.add(schedule)
 
 
 def enable(options: Options) -> None:
     global _options
     disable()
-    if call("activation", json.dumps(options.overrides)) != "off":
+    if call("activation", json.dumps(options.overrides)) != Activation.OFF:
         _options = options
         listen(_attach_automatically)
 
@@ -69,7 +86,7 @@ def disable() -> None:
     global _options
     _options = None
     for schedule in list(_automatic):
-        vars(schedule).pop(_ATTRIBUTE)._detach()
+        vars(schedule).pop(_ATTRIBUTE)._release(schedule)
     _automatic.clear()
     if _attach_automatically in _listeners:
         _listeners.remove(_attach_automatically)
@@ -85,10 +102,7 @@ def attachment_of(schedule: Any) -> Attachment | None:
 
 
 def attach(schedule: Any, options: Options, prime_inputs: Any) -> Attachment:
-    attachment = attachment_of(schedule)
-    if attachment is None:
-        attachment = Attachment(schedule, Options({"PRESHAPE": "1"}))
-        setattr(schedule, _ATTRIBUTE, attachment)
+    attachment = attachment_of(schedule) or _attach(schedule, Options({"PRESHAPE": "1"}))
     _automatic.discard(schedule)
     attachment._configure(options, prime_inputs)
     return attachment

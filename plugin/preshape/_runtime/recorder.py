@@ -13,61 +13,90 @@ import torch.distributed as dist
 
 from .._native import call
 from .._patches import Patches
-from .adapters import group_of
+from .adapters.shape_exchange import CARRIED
+from .machine import Machine
+from .topology import group_of
 
 _COMPUTE = ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chunk")
 
 
 class Recorder:
-    """With no folder it only keeps `record`, and never waits for a device."""
+    """With no folder it never waits for a device."""
 
-    def __init__(self, folder: str, stages: list[Any]) -> None:
-        self.record: dict[str, Any] = {"step": 0}
-        self._folder, self._stages = folder, stages
-        self._device = torch.device(stages[0].device)
+    def __init__(self, folder: str) -> None:
+        self.own_seconds = 0.0
+        self._folder = folder
+        self._stages: list[Any] = []
+        self._steps, self._training, self._start = 0, True, 0.0
+        self._spans: list[dict[str, Any]] = []
+        self._counts = {"warmup_messages": 0, "probe_forwards": 0}
 
-    def begin_step(self, training: bool, patches: Patches) -> None:
+    @contextmanager
+    def step(self, stages: list[Any], training: bool) -> Iterator[None]:
+        self._stages, self._training, self.own_seconds = stages, training, 0.0
+        self._steps += 1
+        self._spans, self._counts = [], dict.fromkeys(self._counts, 0)
+        self._start = self._now()
+        try:
+            yield
+        finally:
+            self._stages = []
+
+    def report(self, machine: Machine | None) -> None:
+        """The machine adds what it knows. Without one, the step was stock PyTorch's."""
+        record = {
+            "rank": dist.get_rank(),
+            "step": self._steps,
+            "training": self._training,
+            "mode": "stock",
+            "cache": "none",
+            "start": self._start,
+            "seconds": self._now() - self._start,
+            "own_seconds": self.own_seconds,
+            "traces": 0,
+            "spans": self._spans,
+            **self._counts,
+        }
+        if machine is not None:
+            machine.ask("report", record)
+        elif self._folder:
+            call("report", self._folder, json.dumps(record))
+
+    def time_compute(self, patches: Patches) -> None:
         # Waiting for the device after each microbatch would slow the steady steps.
-        if self._folder and self.record["step"] == 0:
+        if self._folder and self._steps == 1:
             for stage in self._stages:
                 for name in _COMPUTE:
                     patches.set(stage, name, self.span("compute")(getattr(stage, name)))
-        self.record = {
-            "version": 1,
-            "rank": dist.get_rank(),
-            "step": self.record["step"] + 1,
-            "training": training,
-            "mode": "stock",
-            "cache": "none",
-            "start": self._now(),
-            "own_seconds": 0.0,
-            "traces": 0,
-            "warmup_messages": 0,
-            "probe_forwards": 0,
-            "spans": [],
-            "shadow": None,
-        }
 
-    def end_step(self) -> None:
-        if self._folder:
-            self.record["seconds"] = self._now() - self.record["start"]
-            call("report", self._folder, json.dumps(self.record))
+    def charge(self, carrier: Any, stage: Any, patches: Patches) -> None:
+        """Counts the time in the carrier as preshape's own, less that in the stage's forward."""
+        if not self._folder:
+            return
+        for name in (*CARRIED, "forward_one_chunk"):
+            if name != "get_local_bwd_output":
+                patches.set(carrier, name, self._charged(getattr(carrier, name), 1))
+        patches.set(stage, "forward_one_chunk", self._charged(stage.forward_one_chunk, -1))
+
+    def _charged(self, method: Callable[..., Any], sign: int) -> Callable[..., Any]:
+        def charged(*args: Any, **kwargs: Any) -> Any:
+            began = time.perf_counter()
+            result = method(*args, **kwargs)
+            self.own_seconds += sign * (time.perf_counter() - began)
+            return result
+
+        return charged
 
     @contextmanager
     def span(self, phase: str) -> Iterator[None]:
         start = self._now()
         yield
-        self.record["spans"].append(
-            {"phase": phase, "start": start, "seconds": self._now() - start}
-        )
-
-    def seconds_in(self, *phases: str) -> float:
-        return sum(span["seconds"] for span in self.record["spans"] if span["phase"] in phases)
+        self._spans.append({"phase": phase, "start": start, "seconds": self._now() - start})
 
     @contextmanager
     def counting(self, forwards: bool) -> Iterator[None]:
         """Counts the messages on the pipeline's groups, and the stages' forwards, in the block."""
-        if not self._folder:
+        if not self._folder or not self._stages:
             yield
             return
         members = set(dist.get_process_group_ranks(group_of(self._stages[0])))
@@ -75,13 +104,13 @@ class Recorder:
         def counted(method: Any) -> Any:
             def count(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
                 if set(dist.get_process_group_ranks(group)) <= members:
-                    self.record["warmup_messages"] += 1
+                    self._counts["warmup_messages"] += 1
                 return method(group, *args, **kwargs)
 
             return count
 
         def count_forward(*_: Any) -> None:
-            self.record["probe_forwards"] += 1
+            self._counts["probe_forwards"] += 1
 
         with Patches() as patches:
             for name in ("send", "recv", "allreduce"):
@@ -93,8 +122,10 @@ class Recorder:
             yield
 
     def _now(self) -> float:
-        if self._folder and self._device.type != "cpu":
-            torch.accelerator.current_stream(self._device).synchronize()
+        if self._folder and self._stages:
+            device = torch.device(self._stages[0].device)
+            if device.type != "cpu":
+                torch.accelerator.current_stream(device).synchronize()
         return time.time()
 
 

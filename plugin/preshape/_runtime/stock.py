@@ -1,4 +1,4 @@
-"""PyTorch's own start-up: timed, and made safe for a pipeline that has fallen back to it."""
+"""Steps whose tensors PyTorch carries itself, after its own warm-up round."""
 
 from __future__ import annotations
 
@@ -6,46 +6,79 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._live import parallel
-from .._live.key import modules_of
+from .._native import Error, call
+from .._nesting import flatten
 from .._patches import Patches
-from . import adapters
-from .recorder import Recorder
+from .._tensors import TensorType, type_of
+from .adapters import Adapter
+from .machine import FORWARD, Machine, Perform
+from .topology import initialized_flags
 
 
-class Stock:
-    """Leaves a schedule's start-up to PyTorch, and records it.
+def will_probe(schedule: Any, adapter: Adapter) -> bool:
+    forward, backward = (getattr(schedule, name) for name in initialized_flags(schedule))
+    return not forward or (adapter.probes_again() and backward != schedule._has_backward)
 
-    Stages and schedules are patched only while a step runs, since schedules may share a stage.
-    """
 
-    def __init__(self, schedule: Any, report: str) -> None:
-        self._schedule = schedule
-        self._stages = adapters.stages_of(schedule)
-        self._recorder = Recorder(report, self._stages)
+def after_each_forward(stage: Any, action: Callable[[int, Any], None], patches: Patches) -> None:
+    forward = stage.forward_one_chunk
 
-    def step(self, run: Callable[[], Any], _arguments: dict[str, Any]) -> Any:
-        with Patches() as patches:
-            self._recorder.begin_step(self._schedule._has_backward, patches)
-            self._allow_round(patches, keep_gradients=False)
-            result = run()
-        self._recorder.end_step()
+    def forward_one_chunk(fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        result = forward(fwd_chunk_id, *args, **kwargs)
+        action(fwd_chunk_id, result)
         return result
 
-    def close(self) -> None:
-        pass
+    patches.set(stage, "forward_one_chunk", forward_one_chunk)
 
-    def _allow_round(self, patches: Patches, keep_gradients: bool) -> None:
-        name = adapters.initializer_name(self._schedule)
-        timed = partial(self._round, getattr(self._schedule, name), keep_gradients)
-        patches.set(self._schedule, name, timed)
 
-    def _round(self, initialize: Any, keep_gradients: bool, *args: Any, **kwargs: Any) -> None:
-        # The round clears the gradients of sharded parameters.
-        modules = [m for stage in self._stages if keep_gradients for m in modules_of(stage.submod)]
-        with (
-            parallel.gradients_set_aside(parallel.trained_parameters(modules)),
-            self._recorder.span("probe"),
-            self._recorder.counting(forwards=True),
-        ):
-            initialize(*args, **kwargs)
+def refuse_new_shapes(stage: Any, adapter: Adapter, patches: Patches) -> None:
+    """PyTorch would hang, abort or read stale memory, and a measurement of that is worth nothing."""
+
+    def brief(kinds: list[TensorType]) -> list[tuple[Any, ...]]:
+        return [(list(kind.shape), kind.dtype) for kind in kinds]
+
+    def check(_microbatch: int, result: Any) -> None:
+        expected = adapter.probed_outputs(stage)
+        found = [type_of(tensor) for tensor in flatten(result).tensors]
+        if expected is not None and brief(expected) != brief(found):
+            raise Error(
+                f"preshape: stock PyTorch cannot run this step: it expects {brief(expected)} from "
+                f"stage {stage.stage_index}, which returned {brief(found)}"
+            )
+
+    if not stage.is_last:
+        after_each_forward(stage, check, patches)
+
+
+class Onlooker:
+    """In shadow mode, tells the machine what the stages return. It never stops the step."""
+
+    def __init__(self, machine: Machine, perform: Perform) -> None:
+        self._machine, self._perform = machine, perform
+        self.gave_up = False
+
+    def install(self, stage: Any, patches: Patches) -> None:
+        after_each_forward(stage, partial(self._note, stage), patches)
+
+    def _note(self, stage: Any, microbatch: int, result: Any) -> None:
+        if self.gave_up:
+            return
+        hop = stage.stage_index, FORWARD, microbatch
+        try:
+            if not stage.is_first:
+                self._machine.arrival(hop, self._perform)
+            if not stage.is_last:
+                flat = flatten(result)
+                self._machine.send(
+                    hop, [type_of(t, stage.has_backward) for t in flat.tensors], flat
+                )
+        except Exception as error:
+            self.gave_up = True
+            give_up(error, self._machine)
+
+
+def give_up(error: Exception, machine: Machine | None) -> None:
+    """Ends shadow mode on all ranks, and leaves the job alone."""
+    call("warn", f"shadow: {str(error).removeprefix('preshape: ')}; nothing more is compared")
+    if machine is not None:
+        machine.links.abort(error)

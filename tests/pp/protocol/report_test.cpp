@@ -22,8 +22,8 @@ TEST_F(ReportTest, RecordsComeBackByRankAndThenAsWritten) {
   const StepRecord full{10,
                         1,
                         false,
-                        "shadow",
-                        "hit",
+                        StepMode::kShadow,
+                        CacheOutcome::kHit,
                         1.8e9 + 1e-6,
                         0.5,
                         0.25,
@@ -31,7 +31,8 @@ TEST_F(ReportTest, RecordsComeBackByRankAndThenAsWritten) {
                         18,
                         1,
                         {{"probe", 1.8e9, 0.125}},
-                        Json::Object{{"agrees", true}}};
+                        ShadowRecord{true, 0.5, "it varies"},
+{{3, BoundaryState::kLearnt, 4, 2, 1}}};
   for (const StepRecord& record : {full, StepRecord{2, 1}, StepRecord{2, 2}}) {
     append_report(folder, record);
   }

@@ -79,14 +79,6 @@ TEST_F(CacheTest, AnEntryUnderAnotherNameIsAMiss) {
   EXPECT_FALSE(cache.find(key_of(2)));
 }
 
-TEST_F(CacheTest, EvictsOneLabel) {
-  for (const auto& key : {key_of(1), key_of(2), key_of(1, "stage 1")}) cache.store(key, "value");
-  cache.evict("stage 0");
-  EXPECT_FALSE(cache.find(key_of(1)));
-  EXPECT_FALSE(cache.find(key_of(2)));
-  EXPECT_TRUE(cache.reload(key_of(1, "stage 1")));
-}
-
 TEST_F(CacheTest, NamesThePartsThatDifferFromTheClosestEntry) {
   EXPECT_THAT(cache.changed_parts(key_of(1)), ElementsAre());
   cache.store(key_of(1), "near");
@@ -154,7 +146,6 @@ struct Tally {
       ::setrlimit(RLIMIT_FSIZE, &limit);
     }
     cache.store(key_of(number), value_of(number));
-    if (random() % 64 == 0) cache.evict("stage 0");
   }
   ::_exit(0);
 }

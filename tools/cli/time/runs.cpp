@@ -11,10 +11,17 @@ Run run_of(const std::vector<StepRecord>& records) {
   std::map<int64_t, std::vector<const StepRecord*>> ranks;
   for (const StepRecord& record : records) ranks[record.rank].push_back(&record);
   Run run;
+  for (const StepRecord& record : records) {
+    for (const BoundaryRecord& boundary : record.boundaries) {
+      run.headers += boundary.headers;
+      run.corrections += boundary.corrections;
+    }
+  }
   size_t steps = records.size();
   for (const auto& [rank, own] : ranks) {
     run.first.push_back(*own.front());
     run.warmup_messages += own.front()->warmup_messages;
+    if (run.cache != CacheOutcome::kMiss) run.cache = own.front()->cache;
     steps = std::min(steps, own.size());
   }
   std::vector<double> later;
@@ -78,6 +85,7 @@ std::vector<Span> phases_of(const Run& run, const StepRecord& step) {
 std::vector<std::string> phase_names(const Comparison& comparison) {
   std::set<std::string> seen;
   for (const Series& series : comparison) {
+    if (series.runs.empty()) continue;
     const Run& run = series.typical();
     for (const StepRecord& step : run.first) {
       for (const Span& span : phases_of(run, step)) seen.insert(span.phase);

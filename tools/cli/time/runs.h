@@ -20,6 +20,11 @@ struct Run {
   /// The median of the later steps, each timed like the first.
   std::optional<double> steady_seconds;
   int64_t warmup_messages = 0;
+  /// Over all ranks and steps.
+  int64_t headers = 0;
+  int64_t corrections = 0;
+  /// Of the first step. One rank's miss makes it a miss.
+  CacheOutcome cache = CacheOutcome::kNone;
 };
 
 /// `records` are in the order of read_reports, and not empty.
@@ -31,6 +36,7 @@ struct Series {
   std::string name;
   /// For pictures.
   std::string title;
+  /// Off has none if stock PyTorch cannot run the trainer.
   std::vector<Run> runs;
 
   /// The run with the median first step; of two, the faster.

@@ -26,31 +26,40 @@ Json ranks_json(const Run& run, const std::vector<std::string>& names) {
     for (const Span& span : phases_of(run, step)) {
       phases.set(span.phase, phases.at(span.phase).number() + span.seconds);
     }
-    ranks.emplace_back(Json::Object{
-        {"rank", step.rank}, {"mode", step.mode}, {"cache", step.cache}, {"phases", phases}});
+    ranks.emplace_back(Json::Object{{"rank", step.rank},
+                                    {"mode", mode_name(step.mode)},
+                                    {"cache", outcome_name(step.cache)},
+                                    {"phases", phases}});
   }
   return ranks;
 }
 
 Json series_json(const Series& series, const Series& off, const std::vector<std::string>& names) {
-  std::vector<double> first, steady, messages, first_speedup, steady_speedup;
+  std::vector<double> first, steady, messages, first_speedup, steady_speedup, headers, corrections;
   for (size_t i = 0; i < series.runs.size(); ++i) {
     const Run& run = series.runs[i];
-    const Run& peer = off.runs[i];
     first.push_back(run.first_seconds);
     messages.push_back(static_cast<double>(run.warmup_messages));
-    if (run.first_seconds > 0) first_speedup.push_back(peer.first_seconds / run.first_seconds);
     if (run.steady_seconds) steady.push_back(*run.steady_seconds);
+    headers.push_back(static_cast<double>(run.headers));
+    corrections.push_back(static_cast<double>(run.corrections));
+    if (i >= off.runs.size()) continue;
+    const Run& peer = off.runs[i];
+    if (run.first_seconds > 0) first_speedup.push_back(peer.first_seconds / run.first_seconds);
     if (run.steady_seconds > 0 && peer.steady_seconds) {
       steady_speedup.push_back(*peer.steady_seconds / *run.steady_seconds);
     }
   }
-  return Json::Object{{"first_step_seconds", spread_json(first)},
-                      {"steady_step_seconds", spread_json(steady)},
-                      {"warmup_messages", spread_json(messages)},
-                      {"first_step_speedup", spread_json(first_speedup)},
-                      {"steady_step_speedup", spread_json(steady_speedup)},
-                      {"ranks", ranks_json(series.typical(), names)}};
+  return Json::Object{
+      {"first_step_seconds", spread_json(first)},
+      {"steady_step_seconds", spread_json(steady)},
+      {"warmup_messages", spread_json(messages)},
+      {"first_step_speedup", spread_json(first_speedup)},
+      {"steady_step_speedup", spread_json(steady_speedup)},
+      {"headers", spread_json(headers)},
+      {"corrections", spread_json(corrections)},
+      {"cache", series.runs.empty() ? Json() : outcome_name(series.typical().cache)},
+      {"ranks", series.runs.empty() ? Json::Array() : ranks_json(series.typical(), names)}};
 }
 
 std::string spread_text(const Json& spread, std::string (*text)(double)) {
@@ -90,7 +99,15 @@ Table settings_table(const Json& summary, const Comparison& comparison) {
   add("  speed-up", "first_step_speedup", ratio);
   add("steady step", "steady_step_seconds", duration_text);
   add("  speed-up", "steady_step_speedup", ratio);
-  add("warm-up messages", "warmup_messages", [](double value) { return fixed(value, 0); });
+  const auto count = [](double value) { return fixed(value, 0); };
+  add("warm-up messages", "warmup_messages", count);
+  add("headers", "headers", count);
+  add("corrections", "corrections", count);
+  table.push_back({"cache"});
+  for (const Series& series : comparison) {
+    const Json& cache = summary.at(series.name).at("cache");
+    table.back().push_back(cache.is_null() ? "-" : cache.string());
+  }
   return table;
 }
 
@@ -112,7 +129,7 @@ Table phases_table(const Json& summary, const Comparison& comparison) {
 
 Json summary_json(const Comparison& comparison) {
   const std::vector<std::string> names = phase_names(comparison);
-  Json summary = Json::Object{{"runs", comparison[0].runs.size()}};
+  Json summary = Json::Object{{"runs", comparison[1].runs.size()}};
   for (const Series& series : comparison) {
     summary.set(series.name, series_json(series, comparison[0], names));
   }
@@ -121,7 +138,7 @@ Json summary_json(const Comparison& comparison) {
 
 std::string summary_text(const Comparison& comparison) {
   const Json summary = summary_json(comparison);
-  const size_t runs = comparison[0].runs.size();
+  const size_t runs = comparison[1].runs.size();
   return cat(runs == 1 ? "One run of each" : cat("Median (range) of ", runs, " runs"),
              "; a speed-up is against the run of off beside it\n\n",
              aligned(settings_table(summary, comparison)),

@@ -56,8 +56,10 @@ void show_output(const fs::path& log) {
   for (const std::string& line : lines) tell(cat("  | ", printable(line), '\n'));
 }
 
-/// Runs the trainer once. `round` is the folder that an off, a cold and a warm run share.
-Run measure(const Arguments& arguments, const std::string& name, const fs::path& round) {
+/// Runs the trainer once. `round` is the folder that an off, a cold and a warm run share. A failure
+/// throws Error, except in an off run, where it is put in `stock_failure`.
+std::optional<Run> measure(const Arguments& arguments, const std::string& name,
+                           const fs::path& round, std::string& stock_failure) {
   const fs::path own = round / name;
   fs::create_directories(own);
   std::map<std::string, std::string> variables = {{"PRESHAPE", name == "off" ? "measure" : "1"},
@@ -77,17 +79,21 @@ Run measure(const Arguments& arguments, const std::string& name, const fs::path&
   }
   if (!failure.empty()) {
     tell("failed\n");
+    if (name == "off") {
+      stock_failure = failure;
+      return std::nullopt;
+    }
     show_output(own / "log");
     throw Error(cat("in the ", name, " run, the trainer ", failure));
   }
   Run run = run_of(records);
   tell(cat("first step in ", duration_text(run.first_seconds), '\n'));
-  const bool fell_back = std::ranges::count(records, "fallback", &StepRecord::mode) > 0;
+  const bool fell_back = std::ranges::count(records, StepMode::kFallback, &StepRecord::mode) > 0;
   if (fell_back) show_output(own / "log");
   return run;
 }
 
-Comparison compare(const Arguments& arguments, int runs) {
+Comparison compare(const Arguments& arguments, int runs, std::string& stock_failure) {
   Comparison comparison = {Series{"off", "Stock warm-up round"},
                            Series{"cold", "preshape, cold cache"},
                            Series{"warm", "preshape, warm cache"}};
@@ -97,8 +103,11 @@ Comparison compare(const Arguments& arguments, int runs) {
     // Off goes first and last in turn, so that a drifting machine favours neither side.
     for (const size_t setting : index % 2 == 0 ? std::array{0, 1, 2} : std::array{1, 2, 0}) {
       Series& series = comparison[setting];
+      if (setting == 0 && !stock_failure.empty()) continue;
       tell(cat("run ", index + 1, " of ", runs, ", ", series.name, ": "));
-      series.runs.push_back(measure(arguments, series.name, round));
+      if (std::optional<Run> run = measure(arguments, series.name, round, stock_failure)) {
+        series.runs.push_back(std::move(*run));
+      }
     }
     std::error_code ignored;
     fs::remove_all(round, ignored);
@@ -109,22 +118,27 @@ Comparison compare(const Arguments& arguments, int runs) {
 /// Reasons why a setting did not measure what its name says.
 std::vector<std::string> caveats(const Comparison& comparison) {
   std::vector<std::string> notes;
-  const auto check = [&](const Series& series, std::string StepRecord::* field, const char* value,
-                         const char* note) {
-    const auto count = std::ranges::count_if(series.runs, [&](const Run& run) {
-      return std::ranges::count(run.first, value, field) > 0;
-    });
+  const auto check = [&](const Series& series, const auto& holds, const char* note) {
+    const auto count = std::ranges::count_if(series.runs, holds);
     if (count == 0) return;
     notes.push_back(cat(count, " of ", series.runs.size(), " ", series.name, " runs ", note));
   };
+  const auto in = [](StepMode mode) {
+    return [mode](const Run& run) {
+      return std::ranges::count(run.first, mode, &StepRecord::mode) > 0;
+    };
+  };
+  const auto had = [](CacheOutcome cache) {
+    return [cache](const Run& run) { return run.cache == cache; };
+  };
   const auto& [off, cold, warm] = comparison;
-  check(off, &StepRecord::mode, "planned", "used preshape, so they are no baseline");
+  check(off, in(StepMode::kPlanned), "used preshape, so they are no baseline");
   for (const Series* series : {&cold, &warm}) {
-    check(*series, &StepRecord::mode, "fallback", "fell back to the warm-up round");
-    check(*series, &StepRecord::mode, "stock", "had preshape turned off by the trainer");
+    check(*series, in(StepMode::kFallback), "fell back to the warm-up round");
+    check(*series, in(StepMode::kStock), "had preshape turned off by the trainer");
   }
-  check(cold, &StepRecord::cache, "hit", "found a cache that was already warm");
-  check(warm, &StepRecord::cache, "miss", "missed the cache");
+  check(cold, had(CacheOutcome::kHit), "found a cache that was already warm");
+  check(warm, had(CacheOutcome::kMiss), "missed the cache");
   return notes;
 }
 
@@ -133,13 +147,18 @@ int run(const Arguments& arguments) {
   const std::optional<fs::path> trace = output_path(arguments, "--trace");
   const std::optional<fs::path> svg = output_path(arguments, "--svg");
   Comparison comparison;
+  std::string stock_failure;
   try {
-    comparison = compare(arguments, runs);
+    comparison = compare(arguments, runs, stock_failure);
   } catch (const Interrupted& interrupted) {
     tell("interrupted\n");
     return 128 + interrupted.signal;
   }
-  const std::vector<std::string> notes = caveats(comparison);
+  std::vector<std::string> notes = caveats(comparison);
+  if (!stock_failure.empty()) {
+    notes.push_back(
+        cat("stock PyTorch cannot run this trainer: with preshape off it ", stock_failure));
+  }
   const std::string text =
       arguments.has("--json")
           ? summary_json(comparison).set("warnings", Json::array_of(notes)).pretty()

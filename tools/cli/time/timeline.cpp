@@ -90,6 +90,7 @@ Json perfetto_trace(const Comparison& comparison) {
   Json::Array events;
   int64_t process = 0;
   for (const Series& series : comparison) {
+    if (series.runs.empty()) continue;
     ++process;
     const Run& run = series.typical();
     const auto add = [&](const char* kind, const std::string& name, int64_t rank) -> Json& {
@@ -114,11 +115,13 @@ Json perfetto_trace(const Comparison& comparison) {
 std::string svg_timeline(const Comparison& comparison) {
   double longest = 1e-6;
   for (const Series& series : comparison) {
+    if (series.runs.empty()) continue;
     longest = std::max(longest, series.typical().first_seconds);
   }
   std::string body;
   double y = 8;
   for (const Series& series : comparison) {
+    if (series.runs.empty()) continue;
     const Run& run = series.typical();
     body += label(kMargin, y + 22,
                   cat(series.title, ": first step in ", duration_text(run.first_seconds)),

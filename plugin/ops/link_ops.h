@@ -1,0 +1,11 @@
+#pragma once
+
+#include "plugin/ops/library.h"
+#include "pp/control/control_network.h"
+
+namespace preshape::ops {
+
+/// Never destroyed: a forked child must not touch them, and a Store thread may outlive main().
+Handles<ControlNetwork>& networks();
+
+}  // namespace preshape::ops

@@ -1,0 +1,249 @@
+// The step machine for Python. preshape/_runtime/machine.py is the other side.
+#include <torch/csrc/stable/tensor.h>
+
+#include <algorithm>
+
+#include "plugin/ops/link_ops.h"
+#include "plugin/ops/words.h"
+#include "pp/protocol/links.h"
+#include "pp/protocol/step_machine.h"
+#include "shape_infer/support/text.h"
+
+namespace preshape::ops {
+namespace {
+
+struct Session {
+  Session(std::shared_ptr<ControlNetwork> network, Setup setup)
+      : network(std::move(network)),
+        machine({this->network, &this->network->links()}, std::move(setup)) {}
+
+  std::shared_ptr<ControlNetwork> network;
+  /// A schedule may run a backward on a second thread.
+  std::mutex mutex;
+  StepMachine machine;
+};
+
+Handles<Session>& sessions() {
+  static auto* const all = new Handles<Session>;
+  return *all;
+}
+
+/// Requests below kBegin are the Goals.
+enum class Request : uint8_t { kBegin = 5, kSend, kAbandon, kBind, kTimeout };
+
+Overrides overrides_from(const Json& json) {
+  Overrides overrides;
+  for (const auto& [name, value] : json.object()) overrides[name] = value.string();
+  return overrides;
+}
+
+int64_t activation(const std::string& overrides) {
+  return static_cast<int64_t>(read_activation(overrides_from(Json::parse(overrides))));
+}
+
+std::string settings(const std::string& overrides) {
+  const Settings read = read_settings(overrides_from(Json::parse(overrides)));
+  return Json(Json::Object{{"activation", static_cast<int64_t>(read.activation)},
+                           {"prime", static_cast<int64_t>(read.prime)},
+                           {"has_plan", !read.plan.empty()},
+                           {"report", read.report.string()},
+                           {"strict", read.strict}})
+      .dump();
+}
+
+int64_t machine_open(int64_t links, const std::string& text) {
+  const Json json = Json::parse(text);
+  Setup setup{.stage_ranks = json.at("stage_ranks").integers(),
+              .settings = read_settings(overrides_from(json.at("overrides"))),
+              .schedule = json.at("schedule").string(),
+              .obstacle = json.at("obstacle").string(),
+              .primes = json.at("primes").boolean(),
+              .timeout_seconds = json.at("timeout").number()};
+  if (!json.at("plan").is_null())
+    setup.plan = plan_from_json(Json::parse(json.at("plan").string()));
+  return sessions().add(std::make_shared<Session>(networks().at(links), std::move(setup)));
+}
+
+Hop read_hop(WordReader& reader) {
+  return {reader.next(), static_cast<Direction>(reader.next()), reader.next()};
+}
+
+Words action_words(const Action& action) {
+  Words words = {static_cast<int64_t>(action.index()) + 1};
+  if (const auto* describe = std::get_if<action::Describe>(&action)) {
+    words.push_back(describe->stage);
+  } else if (const auto* trace = std::get_if<action::Trace>(&action)) {
+    words.insert(words.end(),
+                 {trace->request.stage, trace->request.microbatch, trace->request.effects ? 1 : 0});
+    write(words, trace->request.received);
+    for (const auto& dimensions : trace->request.symbolic) {
+      words.push_back(std::ssize(dimensions));
+      words.insert(words.end(), dimensions.begin(), dimensions.end());
+    }
+  } else if (const auto* collect = std::get_if<action::Collect>(&action)) {
+    words.insert(words.end(), {collect->stage, static_cast<int64_t>(collect->seconds * 1e3)});
+  } else if (const auto* prime = std::get_if<action::Prime>(&action)) {
+    for (const auto& [stage, received] : prime->stages) {
+      words.push_back(stage);
+      write(words, received);
+    }
+  }
+  return words;
+}
+
+/// The word after the 0 is 0 if the executor knows all there is to know, and else a Crossing
+/// follows.
+Words crossing_words(const Crossing& crossing, bool known = true) {
+  const auto as_is = [](Route route) { return route == Route::kAsIs; };
+  if (known && crossing.actual.nesting.empty() && std::ranges::all_of(crossing.routes, as_is) &&
+      same_types({crossing.posted}, crossing.actual)) {
+    return {0, 0};
+  }
+  Words words = {0, 1};
+  write(words, crossing.posted);
+  write(words, crossing.actual);
+  for (const Route route : crossing.routes) words.push_back(static_cast<int64_t>(route));
+  return words;
+}
+
+Words pursue(Session& session, Goal goal, WordReader& reader) {
+  StepMachine& machine = session.machine;
+  const bool of_hop = goal == Goal::kReceives || goal == Goal::kArrival;
+  const Hop hop = of_hop ? read_hop(reader) : Hop();
+  if (const auto action = machine.pursue(goal, hop)) return action_words(*action);
+  if (goal == Goal::kArrival) return crossing_words(machine.arrival(hop));
+  if (goal == Goal::kFinished) session.network->flush();
+  Words words = {0};
+  if (goal == Goal::kReceives) write(words, machine.receives(hop));
+  if (goal == Goal::kJoined) words.push_back(static_cast<int64_t>(machine.mode()));
+  if (goal == Goal::kReady) words.push_back(machine.carries() ? 1 : 0);
+  return words;
+}
+
+/// All that happens in every step. The reply begins with the next action, or with 0 and the result.
+Words machine_step(int64_t handle, const Words& request) {
+  const std::shared_ptr<Session> session = sessions().at(handle);
+  const std::scoped_lock lock(session->mutex);
+  StepMachine& machine = session->machine;
+  WordReader reader(request);
+  const int64_t code = reader.next();
+  switch (static_cast<Request>(code)) {
+    case Request::kBegin:
+      machine.begin(reader.step());
+      return {0};
+    case Request::kSend: {
+      const Hop hop = read_hop(reader);
+      const Payload payload = reader.payload();
+      const Crossing& crossing = machine.send(hop, payload);
+      // Under a promise, a gradient may come back for an output that needs none.
+      return crossing_words(crossing, same_types(payload, crossing.actual));
+    }
+    case Request::kAbandon:
+      machine.abandon();
+      return {0};
+    case Request::kBind: {
+      std::vector<Shapes> bound(reader.next());
+      for (Shapes& shapes : bound) {
+        shapes.resize(reader.next());
+        for (auto& shape : shapes) shape = reader.list();
+      }
+      machine.bind(std::move(bound));
+      return {0};
+    }
+    case Request::kTimeout:
+      machine.set_timeout(static_cast<double>(reader.next()) / 1e3);
+      return {0};
+  }
+  return pursue(*session, static_cast<Goal>(code), reader);
+}
+
+/// `bytes` is a dense tensor of bytes on the host, which is sent or else filled.
+void machine_parcel(int64_t handle, const Words& words, bool send,
+                    const torch::stable::Tensor& bytes) {
+  const std::shared_ptr<Session> session = sessions().at(handle);
+  const std::scoped_lock lock(session->mutex);
+  WordReader reader(words);
+  const Hop hop = read_hop(reader);
+  const std::span memory(static_cast<char*>(bytes.data_ptr()), bytes.numel());
+  if (send) return session->machine.send_parcel(hop, {memory.data(), memory.size()});
+  const std::string parcel = session->machine.take_parcel(hop);
+  if (parcel.size() != memory.size()) {
+    throw Error(
+        cat("a correction has ", parcel.size(), " bytes, but its note says ", memory.size()));
+  }
+  std::ranges::copy(parcel, memory.begin());
+}
+
+void described(Forecaster& stage, const Json& json) {
+  std::optional<CacheKey> key;
+  if (const Json* label = json.find("label")) {
+    key = CacheKey{label->string(), {}};
+    for (const auto& [name, value] : json.at("parts").object()) {
+      key->parts.push_back({name, value.string()});
+    }
+  }
+  stage.described(std::move(key), json.at("obstacle").string());
+}
+
+/// What happens rarely, in JSON.
+std::string machine_ask(int64_t handle, const std::string& what, const std::string& text) {
+  if (what == "close") {
+    sessions().remove(handle);
+    return "";
+  }
+  const std::shared_ptr<Session> session = sessions().at(handle);
+  const std::scoped_lock lock(session->mutex);
+  StepMachine& machine = session->machine;
+  if (what == "plan") return to_json(machine.plan()).pretty();
+  if (what == "save") return to_json(machine.checkpoint()).dump();
+  const Json json = Json::parse(text);
+  if (what == "restore") {
+    machine.restore(checkpoint_from_json(json));
+  } else if (what == "report") {
+    machine.report(step_record_from_json(json));
+  } else if (what == "described") {
+    described(machine.stage(json.at("stage").integer()), json);
+  } else if (const Json* failure = json.find("failure")) {
+    machine.stage(json.at("stage").integer())
+        .trace_failed(failure->string(), json.at("value_dependent").boolean());
+  } else {
+    machine.stage(json.at("stage").integer()).traced(json);
+  }
+  return "";
+}
+
+/// Checks a checkpoint, and returns the plan that its job was given, or nothing.
+std::string checkpoint_plan(const std::string& text) {
+  const Checkpoint checkpoint = checkpoint_from_json(Json::parse(text));
+  return checkpoint.plan ? to_json(*checkpoint.plan).dump() : "";
+}
+
+/// Pairs of a peer and whether to send.
+Words connection_order(const Words& stage_ranks, int64_t rank) {
+  Words flat;
+  for (const Transfer& transfer : preshape::connection_order(stage_ranks, rank)) {
+    flat.insert(flat.end(), {transfer.peer, transfer.send ? 1 : 0});
+  }
+  return flat;
+}
+
+/// For a step that no machine runs.
+void report(const std::string& folder, const std::string& record) {
+  append_report(folder, step_record_from_json(Json::parse(record)));
+}
+
+}  // namespace
+
+PRESHAPE_OP(activation, "(str overrides) -> int")
+PRESHAPE_OP(settings, "(str overrides) -> str")
+PRESHAPE_OP(number_of, "(str text) -> int")
+PRESHAPE_OP(text_of, "(int number) -> str")
+PRESHAPE_OP(machine_open, "(int links, str setup) -> int")
+PRESHAPE_OP(machine_step, "(int machine, int[] request) -> int[]")
+PRESHAPE_OP(machine_parcel, "(int machine, int[] hop, bool send, Tensor(a!) bytes) -> ()")
+PRESHAPE_OP(machine_ask, "(int machine, str what, str text) -> str")
+PRESHAPE_OP(checkpoint_plan, "(str checkpoint) -> str")
+PRESHAPE_OP(connection_order, "(int[] stage_ranks, int rank) -> int[]")
+PRESHAPE_OP(report, "(str folder, str record) -> ()")
+
+}  // namespace preshape::ops

@@ -1,0 +1,132 @@
+"""Performs the step machine's actions for one step of a PyTorch schedule."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from .._live.arguments import Arguments
+from .._live.key import StageKey, surroundings
+from .._patches import Patches
+from .._tensors import Layouts
+from . import connect, machine, priming, stock
+from .adapters import Adapter
+from .buffers import BufferPool
+from .carrier import Carrier
+from .machine import Machine, Mode, StageStep
+from .port import Port
+from .recorder import Recorder
+from .tracer import Tracer
+
+
+@dataclass
+class StageState:
+    """What outlasts a step. Nothing here keeps the stage alive."""
+
+    key: StageKey
+    pool: BufferPool
+    tracer: Tracer = field(default_factory=Tracer)
+    meshes: dict[Any, Any] = field(default_factory=dict)
+
+    @staticmethod
+    def of(stage: Any) -> StageState:
+        device = torch.device(stage.device)
+        return StageState(StageKey(stage.stage_index, stage.num_stages, device), BufferPool(device))
+
+
+@dataclass
+class Executor:
+    schedule: Any
+    stages: dict[int, Any]
+    states: dict[int, StageState]
+    adapter: Adapter
+    machine: Machine
+    recorder: Recorder
+    primer: priming.Primer
+    # The arguments of `_step_microbatches`, by name.
+    arguments: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        names = ("arg_mbs", "kwarg_mbs")
+        args, kwargs = self.schedule._check_inputs(*map(self.arguments.get, names))
+        # Every stage gets a microbatch's keywords, and only the first its other arguments.
+        self._given: dict[int, list[Arguments]] = {}
+        if any(self.stages):
+            distinct = {id(item) if item else 0: item for item in kwargs}
+            read = {key: Arguments((), item) for key, item in distinct.items()}
+            later = [read[id(item) if item else 0] for item in kwargs]
+            self._given = dict.fromkeys(self.stages, later)
+        if 0 in self.stages:
+            self._given[0] = [Arguments(*pair) for pair in zip(args, kwargs, strict=True)]
+
+    def begin(self, mode: Mode) -> bool:
+        """Returns whether preshape carries the step's tensors."""
+        steps = [self._stage_step(stage, mode) for stage in self.stages.values()]
+        schedule = self.schedule
+        return self.machine.begin(
+            schedule._has_backward, schedule._n_microbatches, steps, self.perform
+        )
+
+    def carry(self, patches: Patches) -> None:
+        for index, stage in self.stages.items():
+            state = self.states[index]
+            state.pool.release_escaped()
+            layouts = Layouts(stage, state.meshes)
+            upstream, downstream = (
+                Port(stage, other, self.adapter, self.machine, layouts, state.pool)
+                if 0 <= other < stage.num_stages and other not in self.stages
+                else None
+                for other in (index - 1, index + 1)
+            )
+            ports = upstream, downstream
+            carrier = Carrier(stage, self.adapter, self.machine, self.perform, layouts, ports)
+            self.recorder.charge(carrier, stage, patches)
+            carrier.install(self.schedule._n_microbatches, patches)
+
+    def perform(self, action: machine.Action) -> None:
+        match action:
+            case machine.Describe(index):
+                self.machine.ask("described", {"stage": index, **self._key(index)})
+            case machine.Trace(index, microbatch):
+                stage = self.stages[index]
+                forward = partial(self.adapter.forward, stage)
+                self.states[index].tracer.start(
+                    stage, forward, action, self._given[index][microbatch]
+                )
+            case machine.Collect(index, seconds):
+                if findings := self.states[index].tracer.collect(seconds):
+                    self.machine.ask("traced", {"stage": index, **findings})
+            case machine.Connect():
+                with self.recorder.counting(forwards=False):
+                    connect.connect(list(self.stages.values()), self.adapter, self.machine.links)
+            case machine.Prime(received):
+                given = {index: each[0] for index, each in self._given.items()}
+                try:
+                    self.primer.prime(self.schedule, received, given, self.arguments)
+                except Exception as error:
+                    self.machine.links.abort(error)
+                    raise
+
+    def _key(self, index: int) -> dict[str, Any]:
+        try:
+            return self.states[index].key.take(
+                self.stages[index].submod, self.schedule._has_backward
+            )
+        except Exception as error:
+            return {"obstacle": ascii(f"describing it raised {error!r}")[1:-1]}
+
+    def _stage_step(self, stage: Any, mode: Mode) -> StageStep:
+        index, module, adapter = stage.stage_index, stage.submod, self.adapter
+        condition = id(module), module.training, *surroundings(torch.device(stage.device)).values()
+        step = StageStep(index, self._given[index], hash(condition))
+        if mode == Mode.PLANNED:
+            step.declared = adapter.declared_outputs(stage)
+            self.primer.describe(self.schedule, stage, step)
+        elif adapter.declares(stage, self.schedule._has_backward):
+            step.stock_outputs = adapter.declared_outputs(stage)
+        elif not stock.will_probe(self.schedule, adapter):
+            step.stock_outputs = adapter.probed_outputs(stage)
+        return step

@@ -1,0 +1,118 @@
+"""The control links of a process group. Python's part is to make the Store calls."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from .._native import Error, call
+
+_SET, _APPEND, _INCREMENT, _PEEK, _WAIT, _DELETE, _SLEEP = range(7)
+_known: MutableMapping[Any, dict[tuple[int, ...], Links]] = weakref.WeakKeyDictionary()
+
+
+class Links:
+    def __init__(self, store: Any, members: list[int], rank: int, timeout: Callable[[], float]):
+        """Returns when all `members` are linked. `rank` is this process's place among them."""
+        self.timeout = timeout
+        self.handle = call("links_open", members, rank, timeout())
+        # A call to a frozen Store never returns, so they are made on a thread of their own.
+        details = (self.handle, store, timedelta(seconds=timeout()))
+        thread = threading.Thread(target=_serve, args=details, name="preshape-store", daemon=True)
+        weakref.finalize(self, _close, self.handle, thread, os.getpid())
+        thread.start()
+        while not self._ask("await", seconds=0.1):
+            pass
+
+    @staticmethod
+    def of(group: dist.ProcessGroup, among: list[int] | None = None) -> Links:
+        """`among` narrows it to those global ranks of the group."""
+        members = [r for r in dist.get_process_group_ranks(group) if among is None or r in among]
+        known = _known.setdefault(group, {})
+        if tuple(members) not in known:
+            # A Store that outlived its group would show stale keys to the next one on its port.
+            store = weakref.proxy(dist.distributed_c10d._get_process_group_store(group))
+            rank = members.index(dist.get_rank())
+            known[tuple(members)] = Links(store, members, rank, _timeout_of(group, store.timeout))
+        return known[tuple(members)]
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+        texts = json.loads(self._ask("exchange", json.dumps(value), self.timeout()))
+        return [json.loads(text) for text in texts]
+
+    def abort(self, error: BaseException) -> None:
+        """Stops the job on the other ranks."""
+        reason = str(error).removeprefix("preshape: ").partition("\n")[0] or type(error).__name__
+        self._ask("abort", reason.encode(errors="replace").decode())
+
+    def failure(self, patience: float) -> str:
+        """Why a rank has stopped the job, if one has."""
+        return self._ask("failure", seconds=patience)
+
+    def _ask(self, what: str, text: str = "", seconds: float = 0.0) -> str:
+        return call("links_ask", self.handle, what, text, seconds)
+
+
+def _close(handle: int, thread: threading.Thread, pid: int) -> None:
+    if os.getpid() == pid and thread is not threading.current_thread():
+        call("links_ask", handle, "close", "", 0.0)
+        thread.join(2)
+        call("links_ask", handle, "release", "", 0.0)
+
+
+def _serve(handle: int, store: Any, timeout: timedelta) -> None:
+    reply: str | None = None
+    with suppress(Error):  # The links were released while a call was under way.
+        while True:
+            operation, key, value = call("links_store_call", handle, reply is not None, reply or "")
+            if operation < 0:
+                return
+            try:
+                reply = _perform(store, operation, key, value, timeout)
+            except (RuntimeError, ReferenceError) as error:
+                call("links_ask", handle, "lose store", str(error).partition("\n")[0], 0.0)
+                return
+
+
+def _perform(store: Any, operation: int, key: str, value: str, timeout: timedelta) -> str | None:
+    if operation == _SET:
+        store.set(key, value)
+    elif operation == _APPEND:
+        store.append(key, value)
+    elif operation == _INCREMENT:
+        return str(store.add(key, 1))
+    elif operation == _DELETE:
+        store.delete_key(key)
+    elif operation == _SLEEP:
+        time.sleep(int(value) / 1e6)
+    else:
+        if operation == _WAIT:
+            # A lost connection raises here too, and then again from the check.
+            with suppress(RuntimeError):
+                store.wait([key], timeout)
+        return store.get(key).decode() if store.check([key]) else None
+    return None
+
+
+def _timeout_of(group: dist.ProcessGroup, otherwise: timedelta) -> Callable[[], float]:
+    """As long as the group would wait for a transfer."""
+    reference = weakref.ref(group)
+
+    def timeout() -> float:
+        held = reference()
+        for device in held._device_types if held is not None else ():
+            with suppress(AttributeError, RuntimeError):
+                return held._get_backend(device).options._timeout.total_seconds()  # type: ignore[union-attr]
+        return otherwise.total_seconds()
+
+    return timeout

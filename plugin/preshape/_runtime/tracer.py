@@ -1,0 +1,31 @@
+"""One stage's trace, in a child process."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from .._live.arguments import Arguments
+from .._live.capture import Forward, Request, capture, failure
+from .._live.child import Child, Lost
+from .machine import Trace
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self._child: Child | None = None
+        self._failure = ""
+
+    def start(self, stage: Any, forward: Forward, action: Trace, given: Arguments) -> None:
+        request = Request(*action.received, given, action.symbolic, action.effects)
+        try:
+            self._child = Child(partial(capture, stage, forward, request))
+        except OSError as error:
+            self._child, self._failure = None, f"no process could be forked: {error.strerror}"
+
+    def collect(self, seconds: float) -> dict[str, Any] | None:
+        """The findings or the failure; None while the trace is under way."""
+        try:
+            return self._child.result(seconds) if self._child else failure(self._failure)
+        except Lost as lost:
+            return failure(str(lost))

@@ -1,0 +1,252 @@
+#include "pp/control/sockets.h"
+
+#include <fcntl.h>
+#include <ifaddrs.h>
+#include <net/if.h>
+
+#include <algorithm>
+#include <array>
+#include <asio/io_context.hpp>
+#include <asio/ip/host_name.hpp>
+#include <asio/ip/tcp.hpp>
+#include <asio/post.hpp>
+#include <asio/read.hpp>
+#include <condition_variable>
+#include <cstdlib>
+#include <future>
+#include <list>
+#include <map>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "shape_infer/support/json.h"
+#include "shape_infer/support/log.h"
+#include "shape_infer/support/text.h"
+
+namespace preshape {
+namespace {
+
+using asio::ip::tcp;
+
+constexpr std::chrono::seconds kCallTimeout(3);
+constexpr std::chrono::seconds kLinger(2);
+constexpr size_t kSecretBytes = 32;
+
+std::vector<asio::ip::address> own_addresses() {
+  const char* variable = std::getenv("GLOO_SOCKET_IFNAME");
+  const std::string chosen = variable && *variable ? cat(',', variable, ',') : "";
+  std::vector<asio::ip::address> found;
+  ifaddrs* list = nullptr;
+  if (::getifaddrs(&list) != 0) return found;
+  for (const ifaddrs* each = list; each != nullptr; each = each->ifa_next) {
+    const int family = each->ifa_addr ? each->ifa_addr->sa_family : AF_UNSPEC;
+    if ((family != AF_INET && family != AF_INET6) || (each->ifa_flags & IFF_RUNNING) == 0) continue;
+    if (!chosen.empty() && chosen.find(cat(',', each->ifa_name, ',')) == std::string::npos)
+      continue;
+    tcp::endpoint endpoint;
+    std::memcpy(endpoint.data(), each->ifa_addr,
+                family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6));
+    if (family == AF_INET || !endpoint.address().to_v6().is_link_local()) {
+      found.push_back(endpoint.address());
+    }
+  }
+  ::freeifaddrs(list);
+  return found;
+}
+
+struct Stream {
+  tcp::socket socket;
+  std::array<char, size_t{1} << 16U> buffer{};
+  /// What the socket has not taken yet, from `sent` on.
+  std::string backlog;
+  size_t sent = 0;
+  bool open = true;
+};
+using StreamPointer = std::shared_ptr<Stream>;
+
+}  // namespace
+
+struct Sockets::State {
+  void accept(tcp::acceptor& acceptor, int64_t caller) {
+    acceptor.async_accept([this, &acceptor, caller](std::error_code error, tcp::socket socket) {
+      if (error) return;
+      accept(acceptor, caller);
+      const auto stream = std::make_shared<Stream>(Stream{std::move(socket)});
+      asio::async_read(stream->socket, asio::buffer(stream->buffer, kSecretBytes),
+                       [this, stream, caller](std::error_code failed, size_t bytes) {
+                         if (failed || std::string_view(stream->buffer.data(), bytes) != secret)
+                           return;
+                         adopt(caller, stream);
+                         stream->socket.send(asio::buffer("+", 1), 0, failed);
+                       });
+    });
+  }
+
+  /// Replaces a stream that its caller has given up on.
+  void adopt(int64_t peer, const StreamPointer& stream) {
+    std::error_code ignored;
+    stream->socket.set_option(tcp::no_delay(true), ignored);
+    stream->socket.non_blocking(true, ignored);
+    ::fcntl(stream->socket.native_handle(), F_SETFD, FD_CLOEXEC);
+    const std::scoped_lock lock(mutex);
+    streams[peer] = stream;
+    read(peer, stream);
+  }
+
+  void read(int64_t peer, const StreamPointer& stream) {
+    const auto handle = [this, peer, stream](std::error_code error, size_t bytes) {
+      if (!error) received(peer, {stream->buffer.data(), bytes});
+      std::unique_lock lock(mutex);
+      if (!error) return read(peer, stream);
+      stream->open = false;
+      stream->backlog.clear();
+      stream->socket.close(error);
+      const bool current = streams[peer] == stream;
+      lock.unlock();
+      changed.notify_all();
+      if (current) closed(peer);
+    };
+    stream->socket.async_read_some(asio::buffer(stream->buffer), handle);
+  }
+
+  /// With the mutex held.
+  void drain(const StreamPointer& stream) {
+    std::error_code error;
+    while (!error && stream->sent < stream->backlog.size()) {
+      stream->sent += stream->socket.send(asio::buffer(stream->backlog) + stream->sent, 0, error);
+    }
+    if (error != asio::error::would_block) {
+      stream->backlog.clear();
+      stream->backlog.shrink_to_fit();
+      stream->sent = 0;
+      return;
+    }
+    stream->socket.async_wait(tcp::socket::wait_write, [this, stream](std::error_code) {
+      const std::scoped_lock lock(mutex);
+      if (stream->open) drain(stream);
+    });
+  }
+
+  void call(int64_t peer, const StreamPointer& stream, const tcp::endpoint& endpoint,
+            const std::string& shown, const std::shared_ptr<std::promise<bool>>& answer) {
+    stream->socket.async_connect(endpoint, [=, this](std::error_code error) {
+      if (!error) stream->socket.send(asio::buffer(shown), 0, error);
+      if (error) return answer->set_value(false);
+      asio::async_read(stream->socket, asio::buffer(stream->buffer, 1),
+                       [=, this](std::error_code failed, size_t) {
+                         const bool welcome = !failed && stream->buffer[0] == '+';
+                         if (welcome) adopt(peer, stream);
+                         answer->set_value(welcome);
+                       });
+    });
+  }
+
+  Received received;
+  Closed closed;
+  std::string secret;
+  std::string address;
+  asio::io_context context;
+  std::list<tcp::acceptor> acceptors;
+  /// Guards `streams`, and every call on an adopted socket.
+  mutable std::mutex mutex;
+  std::condition_variable changed;
+  std::map<int64_t, StreamPointer> streams;
+  std::thread thread;
+};
+
+Sockets::Sockets(int64_t caller, Received received, Closed closed)
+    : state_(std::make_unique<State>()) {
+  state_->received = std::move(received);
+  state_->closed = std::move(closed);
+  std::random_device random;
+  state_->secret = digest(cat(random(), ' ', random(), ' ', random(), ' ', random()));
+  Json::Array endpoints;
+  for (const asio::ip::address& each :
+       caller < 0 ? std::vector<asio::ip::address>() : own_addresses()) {
+    try {
+      tcp::acceptor& acceptor =
+          state_->acceptors.emplace_back(state_->context, tcp::endpoint(each, 0));
+      state_->accept(acceptor, caller);
+      endpoints.emplace_back(Json::Array{each.to_string(), acceptor.local_endpoint().port()});
+    } catch (const std::system_error& error) {
+      log::debug(cat("cannot listen on ", each.to_string(), ": ", error.what()));
+    }
+  }
+  state_->address = Json(Json::Object{{"host", printable(asio::ip::host_name())},
+                                      {"secret", state_->secret},
+                                      {"endpoints", std::move(endpoints)}})
+                        .dump();
+  state_->thread = std::thread([state = state_.get()] {
+    const auto guard = asio::make_work_guard(state->context);
+    state->context.run();
+  });
+}
+
+// Closing at once could reset a connection, and lose bytes that the neighbour has not read.
+Sockets::~Sockets() {
+  std::unique_lock lock(state_->mutex);
+  std::error_code ignored;
+  for (const auto& [peer, stream] : state_->streams) {
+    if (stream->open) stream->socket.shutdown(tcp::socket::shutdown_send, ignored);
+  }
+  state_->changed.wait_for(lock, kLinger, [this] {
+    return std::ranges::none_of(state_->streams,
+                                [](const auto& item) { return item.second->open; });
+  });
+  lock.unlock();
+  state_->context.stop();
+  state_->thread.join();
+}
+
+const std::string& Sockets::address() const { return state_->address; }
+
+bool Sockets::call(int64_t peer, const std::string& address) {
+  const Json theirs = Json::parse(address);
+  const bool same_host = theirs.at("host").string() == printable(asio::ip::host_name());
+  for (const Json& each : theirs.at("endpoints").array()) {
+    const tcp::endpoint endpoint(asio::ip::make_address(each.array().at(0).string()),
+                                 static_cast<uint16_t>(each.array().at(1).integer()));
+    if (endpoint.address().is_loopback() && !same_host) continue;
+    const auto stream = std::make_shared<Stream>(Stream{tcp::socket(state_->context)});
+    const auto answer = std::make_shared<std::promise<bool>>();
+    std::future<bool> result = answer->get_future();
+    asio::post(state_->context, [=, state = state_.get(), secret = theirs.at("secret").string()] {
+      state->call(peer, stream, endpoint, secret, answer);
+    });
+    if (result.wait_for(kCallTimeout) == std::future_status::timeout) {
+      asio::post(state_->context, [stream, &mutex = state_->mutex] {
+        const std::scoped_lock lock(mutex);
+        std::error_code ignored;
+        // An answer that has come meanwhile stands.
+        if (!stream->socket.non_blocking()) stream->socket.close(ignored);
+      });
+    }
+    if (result.get()) return true;
+  }
+  return false;
+}
+
+void Sockets::stop_listening() {
+  asio::post(state_->context, [state = state_.get()] {
+    std::error_code ignored;
+    for (tcp::acceptor& acceptor : state->acceptors) acceptor.close(ignored);
+  });
+}
+
+void Sockets::write(int64_t peer, std::string_view bytes) {
+  const std::scoped_lock lock(state_->mutex);
+  const auto found = state_->streams.find(peer);
+  if (found == state_->streams.end() || !found->second->open) return;
+  const bool idle = found->second->backlog.empty();
+  found->second->backlog += bytes;
+  if (idle) state_->drain(found->second);
+}
+
+bool Sockets::flushed() const {
+  const std::scoped_lock lock(state_->mutex);
+  return std::ranges::all_of(state_->streams,
+                             [](const auto& item) { return item.second->backlog.empty(); });
+}
+
+}  // namespace preshape

@@ -1,0 +1,186 @@
+#include "pp/executor.h"
+
+#include <algorithm>
+
+#include "pp/stage_findings.h"
+#include "shape_infer/support/log.h"
+#include "shape_infer/support/text.h"
+
+namespace preshape::pp {
+namespace {
+
+constexpr size_t kMaxKnown = 4096;
+
+StageInputs inputs_of(const Microbatch& microbatch) {
+  StageInputs inputs{signature_of(microbatch.inputs)};
+  for (size_t i = 0; i < inputs.tensors.size(); ++i) {
+    inputs.tensors[i].name = cat("argument ", i);
+    inputs.tensors[i].gradient = false;
+  }
+  return inputs;
+}
+
+}  // namespace
+
+Executor::Executor(Group& group, const Stage& stage, Schedule schedule, const Settings& settings)
+    : group_(group),
+      stage_(stage),
+      setup_{.stage_ranks = one_stage_each(group.size()),
+             .settings = settings,
+             .plan = stage.plan,
+             .schedule = schedule == Schedule::kGPipe ? "GPipe" : "1F1B",
+             .rigid_round = false,
+             .timeout_seconds = group.timeout_seconds()} {
+  std::optional<Plan>& plan = setup_.plan;
+  try {
+    if (!plan && !settings.plan.empty()) plan = load_plan(settings.plan);
+    if (plan && std::ssize(plan->stages) != group.size()) {
+      throw Error(cat("the plan has ", plan->stages.size(), " stages, but the job has ",
+                      group.size(), " ranks"));
+    }
+    if (plan) tied_ = TiedWeights(plan->tied, stage, group.rank());
+  } catch (const Error& error) {
+    setup_.error = error.what();
+  }
+}
+
+void Executor::perform(const Action& action) {
+  if (std::holds_alternative<action::Connect>(action)) {
+    group_.connect(connection_order(setup_.stage_ranks, group_.rank()));
+    group_.connect(tied_.links());
+  } else if (std::holds_alternative<action::Describe>(action)) {
+    machine_->stage(group_.rank())
+        .described(key_, stage_.trace ? "" : "it has no plan; give it one, or set PRESHAPE_PLAN");
+  } else if (const auto* trace = std::get_if<action::Trace>(&action)) {
+    Forecaster& forecaster = machine_->stage(group_.rank());
+    try {
+      forecaster.traced(stage_.trace(trace->request));
+    } catch (const std::exception& error) {
+      forecaster.trace_failed(message_of(error), dynamic_cast<const ValueDependent*>(&error));
+    }
+  }
+}
+
+bool Executor::reach(Goal goal, const Hop& hop, bool block) {
+  const double began = seconds_now();
+  std::optional<Action> action;
+  while ((action = block ? machine_->pursue(goal, hop) : machine_->next(goal, hop))) {
+    if (!block && std::holds_alternative<action::Wait>(*action)) break;
+    perform(*action);
+  }
+  own_seconds_ += seconds_now() - began;
+  return !action;
+}
+
+void Executor::join(Recorder& recorder) {
+  if (!machine_) recorder.phase("agreement", [&] { machine_.emplace(group_.control(), setup_); });
+  reach(Goal::kJoined);
+}
+
+void Executor::begin(const std::vector<Microbatch>& batch, bool training, Recorder& recorder) {
+  const double began = seconds_now();
+  Step step{training, std::ssize(batch), {{.index = group_.rank()}}};
+  StageStep& local = step.stages[0];
+  for (const Microbatch& microbatch : batch) local.given.push_back(inputs_of(microbatch));
+  if (stage_.key && !setup_.plan && machine_->mode() != StepMode::kStock) {
+    key_ = stage_.key();
+    key_->label = cat("stage ", group_.rank(), " of ", group_.size(), " (", key_->label, ')');
+    local.condition = static_cast<int64_t>(std::hash<std::string>()(key_->id()));
+  }
+  if (bound_) machine_->bind(*std::exchange(bound_, std::nullopt));
+  machine_->begin(step);
+  own_seconds_ = seconds_now() - began;
+  try {
+    follows_ = reach(Goal::kReady);
+  } catch (const Refusal& refusal) {
+    if (machine_->mode() != StepMode::kShadow) throw;
+    log::warn(cat("shadow: ", refusal.what()));
+    follows_ = false;
+    perform(action::Connect{});
+  }
+  if (!machine_->carries()) probe(batch, step, recorder);
+}
+
+void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Recorder& recorder) {
+  Json::Array ours = {cat(step.training ? "a training" : "an evaluation", " step of ", batch.size(),
+                          " microbatches")};
+  for (const StageInputs& each : step.stages[0].given) {
+    ours.emplace_back(digest(to_json(each).dump()));
+  }
+  std::vector<std::string> kinds(batch.size(), ours[0].string());
+  std::vector<std::string> texts;
+  recorder.phase("agreement", [&] { texts = group_.exchange(Json(ours).dump(), "agreement"); });
+  for (size_t rank = 0; rank < texts.size(); ++rank) {
+    const Json::Array theirs = Json::parse(texts[rank]).array();
+    if (theirs.at(0).string() != ours[0].string()) {
+      throw Error(cat("rank ", group_.rank(), " runs ", ours[0].string(), ", but rank ", rank,
+                      " runs ", theirs[0].string()));
+    }
+    for (size_t m = 0; m < kinds.size(); ++m)
+      kinds[m] = digest(kinds[m] + theirs.at(m + 1).string());
+  }
+  if (known_.size() > kMaxKnown) known_.clear();
+  probed_.clear();
+  for (size_t m = 0; m < batch.size(); ++m) {
+    if (!known_.contains(kinds[m])) {
+      recorder.phase("probe",
+                     [&] { known_[kinds[m]] = warmup_round(group_, stage_, batch[m].inputs); });
+      recorder.record.probe_forwards += group_.rank() + 1 < group_.size() ? 1 : 0;
+    }
+    probed_.push_back(known_.at(kinds[m]));
+  }
+}
+
+void Executor::finish(Recorder& recorder) {
+  if (!follows_) return;
+  reach(Goal::kFinished);
+  group_.flush();
+  recorder.record.own_seconds = own_seconds_;
+  machine_->report(recorder.finish());
+}
+
+Crossing Executor::probed(Direction direction, int64_t microbatch, bool sending) const {
+  const bool forward = direction == Direction::kForward;
+  Signature tensors =
+      sending == forward ? probed_.at(microbatch).sent : probed_.at(microbatch).received;
+  if (!forward) std::erase_if(tensors, [](const BoundTensor& each) { return !each.gradient; });
+  return {tensors, {tensors}, std::vector(tensors.size(), Route::kAsIs)};
+}
+
+std::optional<Signature> Executor::receives(Direction direction, int64_t microbatch, bool block) {
+  if (!machine_->carries()) return probed(direction, microbatch, false).posted;
+  if (!reach(Goal::kReceives, hop(direction, microbatch), block)) return std::nullopt;
+  return machine_->receives(hop(direction, microbatch));
+}
+
+Crossing Executor::arrival(Direction direction, int64_t microbatch) {
+  const bool watches = follows_ && machine_->mode() == StepMode::kShadow;
+  if (machine_->carries() || (watches && direction == Direction::kForward)) {
+    reach(Goal::kArrival, hop(direction, microbatch));
+  }
+  return machine_->carries() ? machine_->arrival(hop(direction, microbatch))
+                             : probed(direction, microbatch, false);
+}
+
+Crossing Executor::send(Direction direction, int64_t microbatch, Signature tensors) {
+  if (machine_->carries()) return machine_->send(hop(direction, microbatch), {std::move(tensors)});
+  Crossing crossing = probed(direction, microbatch, true);
+  if (direction == Direction::kBackward) return crossing;
+  if (follows_ && machine_->mode() == StepMode::kShadow) {
+    machine_->send(hop(direction, microbatch), {tensors});
+  }
+  const auto fault =
+      check_outputs(group_.rank(), "the warm-up round found", crossing.actual, {tensors});
+  if (fault) throw Error(*fault);
+  return crossing;
+}
+
+std::string Executor::take_parcel(Direction direction, int64_t microbatch) {
+  return machine_->take_parcel(hop(direction, microbatch));
+}
+
+void Executor::send_parcel(Direction direction, int64_t microbatch, std::string_view bytes) {
+  machine_->send_parcel(hop(direction, microbatch), bytes);
+}
+
+}  // namespace preshape::pp

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <map>
+
+#include "pp/probe.h"
+#include "pp/protocol/step_machine.h"
+#include "pp/recorder.h"
+#include "pp/schedule.h"
+#include "pp/tied.h"
+
+namespace preshape::pp {
+
+/// Performs the step machine's actions for a C++ trainer. When preshape does not carry a step, it
+/// runs the warm-up round, and answers from that.
+class Executor {
+ public:
+  /// A fault in the plan is kept, and thrown on all ranks by join().
+  Executor(Group& group, const Stage& stage, Schedule schedule, const Settings& settings);
+
+  void bind(std::vector<Shapes> shapes) { bound_ = std::move(shapes); }
+  TiedWeights& tied() { return tied_; }
+
+  void join(Recorder& recorder);
+  void begin(const std::vector<Microbatch>& batch, bool training, Recorder& recorder);
+  void finish(Recorder& recorder);
+
+  /// What to post. Unless it may `block`, nothing while that is not known.
+  std::optional<Signature> receives(Direction direction, int64_t microbatch, bool block);
+  Crossing arrival(Direction direction, int64_t microbatch);
+  std::string take_parcel(Direction direction, int64_t microbatch);
+  Crossing send(Direction direction, int64_t microbatch, Signature tensors);
+  void send_parcel(Direction direction, int64_t microbatch, std::string_view bytes);
+
+ private:
+  bool reach(Goal goal, const Hop& hop = {}, bool block = true);
+  void perform(const Action& action);
+  void probe(const std::vector<Microbatch>& batch, const Step& step, Recorder& recorder);
+  Crossing probed(Direction direction, int64_t microbatch, bool sending) const;
+  Hop hop(Direction direction, int64_t microbatch) const {
+    return {group_.rank(), direction, microbatch};
+  }
+
+  Group& group_;
+  const Stage& stage_;
+  Setup setup_;
+  TiedWeights tied_;
+  std::optional<StepMachine> machine_;
+  std::optional<std::vector<Shapes>> bound_;
+  std::optional<CacheKey> key_;
+  /// Whether the machine is in this step. In shadow mode it drops out of one that it cannot plan.
+  bool follows_ = false;
+  double own_seconds_ = 0;
+  /// The warm-up round's results: for this step's microbatches, and by a digest of all inputs.
+  std::vector<Boundaries> probed_;
+  std::map<std::string, Boundaries> known_;
+};
+
+}  // namespace preshape::pp

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "pp/group.h"
+#include "pp/stage.h"
+
+namespace preshape::pp {
+
+/// What this rank's stage receives and sends for one microbatch; empty at the pipeline's ends.
+struct Boundaries {
+  Signature received;
+  Signature sent;
+};
+
+/// The serial round, which runs when preshape is off or in shadow mode: each stage waits for the
+/// signature of the one before, runs forward on zeros, and passes its own on. Buffers and random
+/// state are kept.
+Boundaries warmup_round(Group& group, const Stage& stage, const Tensors& inputs);
+
+}  // namespace preshape::pp

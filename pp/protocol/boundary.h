@@ -1,0 +1,126 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "pp/protocol/control_links.h"
+#include "pp/protocol/predictor.h"
+#include "pp/protocol/report.h"
+#include "shape_infer/support/error.h"
+
+namespace preshape {
+
+/// The most bytes in a note.
+inline constexpr size_t kMaxNoteBytes = size_t{1} << 20U;
+
+enum class Direction : uint8_t { kForward, kBackward };
+
+/// How one tensor travels. Every posted receive is filled, so that the order of transfers holds.
+enum class Route : uint8_t {
+  /// In the receive at its position, which has its size and dtype.
+  kAsIs,
+  /// As the first bytes of that receive.
+  kPadded,
+  /// Through the control link. The receive at its position, if there is one, gets only padding.
+  kParcel,
+  /// A gradient that must first be given the placements of the receive, which were promised.
+  kRedistributed,
+};
+
+/// One microbatch's tensors in one direction, as both ends see them.
+struct Crossing {
+  /// The receives. One of no bytes is not posted.
+  Signature posted;
+  Payload actual;
+  /// For each tensor of `actual`.
+  std::vector<Route> routes;
+};
+
+/// An error after which every rank is at the same point, so that the job can go on.
+struct Refusal : Error {
+  using Error::Error;
+};
+
+/// What a stage tells the next when a step starts.
+struct Forecast {
+  /// Names the step, so that ranks which have lost each other find out.
+  std::string step;
+  std::vector<Prediction> microbatches;
+  /// With a plan, for each microbatch: the shapes of the plan's inputs so far.
+  std::vector<Shapes> plan_inputs;
+};
+
+/// One end of one boundary. Both ends derive the same Crossing from the forecast and the note.
+/// Methods that return null or false are waiting for peer().
+class Boundary {
+ public:
+  Boundary(ControlLinks& links, int64_t index, int64_t peer)
+      : links_(&links), index_(index), peer_(peer) {}
+
+  int64_t peer() const { return peer_; }
+  /// Forgets the last step.
+  void reset();
+
+  /// At the upstream end.
+  void announce(Forecast forecast);
+  /// In place of a forecast: makes the other end throw Refusal.
+  void refuse(const std::string& reason);
+  /// At the downstream end. Throws Error if the neighbour is not in the step that `step` names.
+  bool listen(const std::string& step);
+  /// Null until it has been announced or heard.
+  const Forecast* forecast() const { return forecast_ ? &*forecast_ : nullptr; }
+
+  /// Sends the note, if one is due. Throws Error if it is too large.
+  const Crossing& send(Direction direction, int64_t microbatch, Payload actual);
+  /// What to post. It waits only for a header.
+  const Signature* receives(Direction direction, int64_t microbatch);
+  /// What was really sent.
+  const Crossing* arrival(Direction direction, int64_t microbatch);
+  /// Null unless the forward crossing is known.
+  const Payload* activations(int64_t microbatch) const;
+
+  /// Tensors that take Route::kParcel follow their note, in order.
+  void send_parcel(Direction direction, std::string_view bytes);
+  /// Once arrival() has succeeded.
+  std::string take_parcel(Direction direction, int64_t microbatch);
+
+  /// Whether this step has sent or awaited any tensor.
+  bool touched() const { return touched_; }
+  const BoundaryRecord& record() const { return record_; }
+
+ private:
+  struct Slot {
+    std::optional<Prediction> expected;
+    std::optional<Crossing> crossing;
+    std::deque<std::string> parcels;
+  };
+  /// A DTensor's gradient has placements that only a backward pass shows.
+  struct Placements {
+    Signature activations;
+    Signature gradients;
+  };
+
+  Slot& slot(Direction direction, int64_t microbatch);
+  void open(Forecast forecast);
+  Prediction expect_gradients(int64_t microbatch);
+  const Crossing& settle(Direction direction, int64_t microbatch, Payload actual);
+  bool read_note(Direction direction);
+  Topic topic(Direction direction, bool parcel) const;
+
+  ControlLinks* links_;
+  int64_t index_;
+  int64_t peer_;
+  std::optional<Forecast> forecast_;
+  std::array<std::vector<Slot>, 2> slots_;
+  /// The last ones that were seen. The forecast carries them, so that both ends use the same.
+  Placements seen_;
+  Placements announced_;
+  /// For each direction: the microbatch whose parcels are still on their way, and how many.
+  std::array<std::pair<int64_t, int64_t>, 2> awaited_;
+  bool touched_ = false;
+  BoundaryRecord record_;
+};
+
+}  // namespace preshape

@@ -1,0 +1,74 @@
+#include "pp/protocol/shadow.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "shape_infer/support/log.h"
+#include "shape_infer/support/text.h"
+
+namespace preshape {
+namespace {
+
+std::string milliseconds(double seconds) { return cat(std::llround(seconds * 1e3), " ms"); }
+
+}  // namespace
+
+std::string Shadow::stock_obstacle(const Forecaster& stage, const Forecast& outputs,
+                                   bool training) {
+  const StageStep& step = stage.step();
+  const std::string where = cat("boundary ", step.index);
+  const std::pair key(step.index, training);
+  if (!step.stock_outputs || !probed_.contains(key)) probed_[key] = stage.given(0).shapes();
+  Payload fixed{step.stock_outputs.value_or(outputs.microbatches.at(0).payload.tensors)};
+  for (BoundTensor& tensor : fixed.tensors) tensor.gradient = true;
+  for (int64_t m = 0; m < std::ssize(outputs.microbatches); ++m) {
+    const Prediction& each = outputs.microbatches[m];
+    if (each.state == BoundaryState::kBounded) return cat("the size of ", where, " varies");
+    if (!each.payload.nesting.empty()) return cat(where, " carries more than tensors");
+    // PyTorch keeps the shapes of a DTensor's shards, which a forecast does not have.
+    const auto sharded = [](const BoundTensor& tensor) { return tensor.sharding.has_value(); };
+    const bool comparable = each.exact() && std::ranges::none_of(each.payload.tensors, sharded) &&
+                            (step.stock_outputs || outputs.microbatches[0].exact());
+    if (comparable) {
+      const auto fault = check_outputs(step.index, "PyTorch expects", fixed, each.payload);
+      if (fault) return *fault;
+    } else if (stage.given(m).shapes() != probed_[key]) {
+      return cat("the inputs of stage ", step.index, " have changed their shapes");
+    }
+  }
+  return "";
+}
+
+bool Shadow::decide(const std::vector<std::string>& obstacles, bool logs) {
+  const auto found = std::ranges::find_if_not(obstacles, &std::string::empty);
+  obstacle_ = found == obstacles.end() ? "" : *found;
+  if (!obstacle_.empty() && logs && !std::exchange(warned_, true)) {
+    log::warn(
+        cat("shadow: stock PyTorch cannot run this step, so preshape runs it and any like it: ",
+            obstacle_));
+  }
+  return !obstacle_.empty();
+}
+
+void Shadow::disagree(const std::string& fault) {
+  if (fault_.empty()) fault_ = fault;
+}
+
+ShadowRecord Shadow::conclude(const StepRecord& record, bool opening) {
+  const std::string fault = std::exchange(fault_, "");
+  const double probing = seconds_in(record.spans, "probe");
+  double planning = 0;
+  for (const char* phase : {"capture", "cache", "agreement"}) {
+    planning += seconds_in(record.spans, phase);
+  }
+  if (!fault.empty()) {
+    log::warn(cat("shadow: the plan disagrees at ", fault));
+  } else if (opening) {
+    log::info(cat("shadow: the plan agrees on rank ", record.rank, "; the warm-up round took ",
+                  milliseconds(probing), " and planning ", milliseconds(planning), ", so ",
+                  milliseconds(probing - planning), " would be saved"));
+  }
+  return {fault.empty(), probing - planning, obstacle_};
+}
+
+}  // namespace preshape

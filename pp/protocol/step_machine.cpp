@@ -1,0 +1,309 @@
+// The course of a step. What the machine tells people and files is in step_machine_reports.cpp.
+#include "pp/protocol/step_machine.h"
+
+#include <algorithm>
+
+#include "shape_infer/support/text.h"
+
+namespace preshape {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+/// How long a step waits for traces that only spare it headers.
+constexpr double kPatienceSeconds = 5;
+constexpr Seconds kSlice(0.1);
+
+void start_patience(StepRules& rules) {
+  rules.deadline = std::chrono::steady_clock::now() +
+                   std::chrono::duration_cast<std::chrono::nanoseconds>(rules.patience);
+}
+
+}  // namespace
+
+StepMachine::StepMachine(std::shared_ptr<ControlLinks> links, Setup setup)
+    : links_(std::move(links)),
+      setup_(std::move(setup)),
+      shelf_(setup_.settings.cache_dir, links_->global_rank(links_->rank())) {
+  const std::vector<int64_t>& ranks = setup_.stage_ranks;
+  try {
+    if (!setup_.plan && !setup_.settings.plan.empty())
+      setup_.plan = load_plan(setup_.settings.plan);
+    if (setup_.plan && setup_.plan->boundaries.size() + 1 != ranks.size()) {
+      throw Error(cat("the plan has ", setup_.plan->boundaries.size() + 1,
+                      " stages, but the pipeline has ", ranks.size()));
+    }
+    for (int64_t i = 0; i < std::ssize(ranks); ++i) {
+      if (ranks[i] != links_->rank()) continue;
+      Local& local = stages_.emplace(i, Local{{i, setup_, rules_, shelf_}}).first->second;
+      if (i > 0) local.upstream.emplace(*links_, i - 1, ranks[i - 1]);
+      if (i + 1 < std::ssize(ranks)) local.downstream.emplace(*links_, i, ranks[i + 1]);
+    }
+  } catch (const Error& error) {
+    if (setup_.error.empty()) setup_.error = error.what();
+  }
+}
+
+template <typename Work>
+auto StepMachine::stopping_on_error(const Work& work) {
+  try {
+    return work();
+  } catch (const Refusal& refusal) {
+    joining_.reset();
+    if (phase_ == Phase::kIdle) throw;
+    for (auto& [index, local] : stages_) {
+      if (local.downstream) local.downstream->refuse(refusal.what());
+    }
+    end_step();
+    throw;
+  } catch (const Error& error) {
+    links_->abort(error.what());
+    throw;
+  }
+}
+
+std::optional<Action> StepMachine::join() {
+  if (schedule_ != 0) return std::nullopt;
+  if (!joining_) joining_.emplace(*links_, setup_);
+  if (const auto rank = joining_->missing()) return action::Wait{*rank, "agreement"};
+  rules_.terms = joining_->terms();
+  joining_.reset();
+  schedule_ = links_->new_schedule();
+  return std::nullopt;
+}
+
+void StepMachine::begin(Step step) {
+  if (const std::string failure = links_->failure(); !failure.empty()) throw Error(failure);
+  if (schedule_ == 0) throw Error("a step cannot begin before the ranks have joined");
+  const std::string name =
+      cat(step.training ? "a training" : "an evaluation", " step of ", step.microbatches,
+          " microbatches (step ", links_->steps() + 1, ", schedule ", schedule_, ')');
+  if (phase_ == Phase::kIdle || name != step_name_) {
+    phase_ = Phase::kForecast;
+    step_name_ = name;
+    for (auto& [index, local] : stages_) {
+      local.forecast = false;
+      if (local.upstream) local.upstream->reset();
+      if (local.downstream) local.downstream->reset();
+    }
+  }
+  began_ = seconds_now();
+  rules_.training = step.training;
+  rules_.microbatches = step.microbatches;
+  rules_.opening = !opened_.contains(step.training);
+  rules_.bound = std::exchange(bound_, std::nullopt);
+  if (mode() != StepMode::kPlanned) rules_.bound.reset();
+  const bool patient = rules_.terms.strict || (rules_.opening && rules_.terms.primes);
+  // The ranks that wait for this one must never be brought to their time-out.
+  const double most = setup_.timeout_seconds / 2;
+  rules_.patience = Seconds(patient ? most : std::min(kPatienceSeconds, most / 2));
+  start_patience(rules_);
+  carries_ = mode() == StepMode::kPlanned;
+  if (mode() == StepMode::kStock || mode() == StepMode::kFallback) {
+    phase_ = Phase::kConnect;
+    return;
+  }
+  stopping_on_error([&] {
+    for (StageStep& each : step.stages) stage(each.index).begin(std::move(each));
+  });
+}
+
+void StepMachine::abandon() {
+  const auto touched = [](const auto& item) {
+    const Local& local = item.second;
+    return (local.upstream && local.upstream->touched()) ||
+           (local.downstream && local.downstream->touched());
+  };
+  close_span();
+  if (phase_ != Phase::kIdle && (!carries_ || std::ranges::any_of(stages_, touched))) end_step();
+}
+
+void StepMachine::end_step() {
+  // Whether a step is an opening one must be the same on all ranks, whatever became of it here.
+  if (phase_ >= Phase::kRun) opened_.insert(rules_.training);
+  phase_ = Phase::kIdle;
+  round_.reset();
+  links_->end_step();
+}
+
+// A rank serves all its stages whenever it is asked about one, since in a looped schedule its
+// neighbours may be waiting for a forecast that has only just come round to it.
+std::optional<Action> StepMachine::pass_forecasts_on(bool all) {
+  std::optional<Action> wait;
+  for (auto& [index, local] : stages_) {
+    if (local.forecast) continue;
+    if (local.upstream && !local.upstream->listen(step_name_)) {
+      if (all && !wait) wait = action::Wait{local.upstream->peer(), "forecast"};
+      continue;
+    }
+    Forecast outgoing{step_name_};
+    const Forecast* incoming = local.upstream ? local.upstream->forecast() : nullptr;
+    if (auto action = local.forecaster.forecast(incoming, outgoing)) return action;
+    if (local.downstream) local.downstream->announce(std::move(outgoing));
+    local.forecast = true;
+  }
+  return wait;
+}
+
+std::optional<Action> StepMachine::start() {
+  const bool shadow = mode() == StepMode::kShadow;
+  if (phase_ == Phase::kForecast) {
+    if (auto action = pass_forecasts_on(rules_.opening || shadow)) return action;
+    start_seconds_ = seconds_now() - began_;
+    phase_ = shadow && setup_.rigid_round ? Phase::kShadowRound : Phase::kConnect;
+  }
+  if (phase_ == Phase::kShadowRound) {
+    if (!round_) {
+      std::string obstacle;
+      for (auto& [index, local] : stages_) {
+        if (!local.downstream || !obstacle.empty()) continue;
+        obstacle = shadow_.stock_obstacle(local.forecaster, *local.downstream->forecast(),
+                                          rules_.training);
+      }
+      round_.emplace(*links_, obstacle);
+    }
+    if (const auto rank = round_->missing()) return action::Wait{*rank, "forecast"};
+    carries_ = shadow_.decide(round_->messages(), leads());
+    phase_ = Phase::kConnect;
+  }
+  if (phase_ == Phase::kConnect) {
+    phase_ = Phase::kPrime;
+    if ((carries_ || !setup_.rigid_round) && !std::exchange(connected_, true)) {
+      return action::Connect{};
+    }
+  }
+  if (phase_ == Phase::kPrime) {
+    phase_ = Phase::kRun;
+    if (rules_.opening && mode() == StepMode::kPlanned) return choose_priming();
+  }
+  return std::nullopt;
+}
+
+std::optional<Action> StepMachine::finish() {
+  if (mode() == StepMode::kPlanned || mode() == StepMode::kShadow) {
+    if (std::exchange(phase_, Phase::kFinish) != Phase::kFinish) {
+      if (!rules_.terms.strict)
+        rules_.patience = std::min(rules_.patience, Seconds(kPatienceSeconds));
+      start_patience(rules_);
+    }
+    for (auto& [index, local] : stages_) {
+      const auto end = [](const std::optional<Boundary>& each) { return each ? &*each : nullptr; };
+      if (auto action = local.forecaster.learn(end(local.upstream), end(local.downstream))) {
+        return action;
+      }
+    }
+    if (auto action = log_summary()) return action;
+    for (auto& [index, local] : stages_) {
+      local.forecaster.publish(*links_, formula_key(index, rules_.training));
+    }
+  }
+  ++steps_;
+  end_step();
+  save_plan();
+  return std::nullopt;
+}
+
+std::optional<Action> StepMachine::decide(Goal goal, const Hop& hop) {
+  if (goal == Goal::kJoined) return join();
+  if (phase_ == Phase::kIdle) throw Error("no step is under way");
+  if (goal == Goal::kReady) return start();
+  if (goal == Goal::kFinished) return finish();
+  if (auto action = pass_forecasts_on(false)) return action;
+  Boundary& end = boundary(hop, false);
+  if (!stages_.at(hop.stage).forecast) return action::Wait{end.peer(), "forecast"};
+  const bool known = goal == Goal::kReceives
+                         ? end.receives(hop.direction, hop.microbatch) != nullptr
+                         : end.arrival(hop.direction, hop.microbatch) != nullptr;
+  return known ? std::nullopt : std::optional<Action>(action::Wait{end.peer(), "note"});
+}
+
+std::optional<Action> StepMachine::next(Goal goal, const Hop& hop) {
+  close_span();
+  std::optional<Action> action = stopping_on_error([&] { return decide(goal, hop); });
+  if (action) open_span(*action, goal);
+  return action;
+}
+
+std::optional<Action> StepMachine::pursue(Goal goal, const Hop& hop) {
+  while (true) {
+    const int64_t seen = links_->arrivals();
+    std::optional<Action> action = next(goal, hop);
+    const auto* wait = action ? std::get_if<action::Wait>(&*action) : nullptr;
+    if (wait == nullptr) {
+      waiting_since_.reset();
+      return action;
+    }
+    const double began = seconds_now();
+    if (!waiting_since_) waiting_since_ = began;
+    const bool arrived = links_->await(seen, kSlice);
+    const double now = seconds_now();
+    waited_ += now - began;
+    if (arrived) continue;
+    if (now - *waiting_since_ < setup_.timeout_seconds) return action;
+    const std::string reason = silence(*links_, wait->rank, wait->what, setup_.timeout_seconds);
+    links_->abort(reason);
+    throw Error(reason);
+  }
+}
+
+Boundary& StepMachine::boundary(const Hop& hop, bool sending) {
+  Local& local = stages_.at(hop.stage);
+  return (sending == (hop.direction == Direction::kForward) ? local.downstream : local.upstream)
+      .value();
+}
+
+const Signature& StepMachine::receives(const Hop& hop) {
+  return *boundary(hop, false).receives(hop.direction, hop.microbatch);
+}
+
+const Crossing& StepMachine::arrival(const Hop& hop) {
+  return *boundary(hop, false).arrival(hop.direction, hop.microbatch);
+}
+
+std::string StepMachine::take_parcel(const Hop& hop) {
+  return boundary(hop, false).take_parcel(hop.direction, hop.microbatch);
+}
+
+void StepMachine::send_parcel(const Hop& hop, std::string_view bytes) {
+  boundary(hop, true).send_parcel(hop.direction, bytes);
+}
+
+const Crossing& StepMachine::send(const Hop& hop, Payload payload) {
+  return *stopping_on_error([&] {
+    Boundary& end = boundary(hop, true);
+    if (end.forecast() == nullptr) throw Error("a stage ran before it had received anything");
+    if (hop.direction == Direction::kForward) {
+      const Prediction& expected = end.forecast()->microbatches.at(hop.microbatch);
+      stage(hop.stage).guard(expected, payload);
+      if (mode() == StepMode::kShadow && expected.exact()) {
+        const auto fault = check_outputs(hop.stage, "the plan says", expected.payload, payload);
+        if (fault) shadow_.disagree(*fault);
+      }
+    }
+    const Crossing& crossing = end.send(hop.direction, hop.microbatch, std::move(payload));
+    for (const Route route : crossing.routes) {
+      if (route == Route::kParcel && !carries_ && end.peer() != links_->rank())
+        send_parcel(hop, "");
+    }
+    return &crossing;
+  });
+}
+
+action::Prime StepMachine::choose_priming() {
+  action::Prime prime;
+  std::vector<std::string> unprimed;
+  for (const auto& [index, local] : stages_) {
+    if (!local.forecaster.step().worth_priming) continue;
+    const Prediction received = local.upstream ? local.upstream->forecast()->microbatches.at(0)
+                                               : Prediction{BoundaryState::kPromised};
+    if (const std::string why = local.forecaster.priming_obstacle(received); why.empty()) {
+      prime.stages.emplace_back(index, received.payload);
+    } else {
+      unprimed.push_back(cat("stage ", index, " (", why, ')'));
+    }
+  }
+  send_summary(unprimed);
+  return prime;
+}
+
+}  // namespace preshape

@@ -1,0 +1,213 @@
+#include <unistd.h>
+
+#include "shape_infer/support/files.h"
+#include "shape_infer/support/log.h"
+#include "tests/errors.h"
+#include "tests/pp/protocol/simulation.h"
+
+namespace preshape::simulation {
+namespace {
+
+using ::testing::Each;
+using ::testing::ElementsAre;
+
+class StepMachineTest : public ::testing::Test {
+ protected:
+  void SetUp() override { log::set_level("error"); }
+  void TearDown() override { std::filesystem::remove_all(root_); }
+  Settings fresh() { return {Activation::kOn, root_ / cat(++folders_)}; }
+
+ private:
+  static inline int folders_ = 0;
+  std::filesystem::path root_ = cat(::testing::TempDir(), "preshape-machine-", getpid());
+};
+
+std::vector<Batch> steps(const std::vector<int64_t>& lengths, size_t microbatches = 4) {
+  std::vector<Batch> batches;
+  batches.reserve(lengths.size());
+  for (const int64_t length : lengths) batches.push_back({std::vector(microbatches, length)});
+  return batches;
+}
+
+Model adding(int64_t added, bool traceable) {
+  return {[added](const Hop&, int64_t length) { return Signature{vector_of(length + added)}; },
+          [=](int64_t) { return traceable ? std::optional(added) : std::nullopt; }};
+}
+
+/// Each stage is steady, misleads its trace, cannot be traced, or returns anything at all.
+Model unruly(std::mt19937& random) {
+  const auto draw = [&random](int64_t count) { return static_cast<int64_t>(random() % count); };
+  std::vector<int64_t> habits(32);
+  for (int64_t& habit : habits) habit = draw(6);
+  const auto forward = [=](const Hop& hop, int64_t length) {
+    const int64_t habit = habits[hop.stage];
+    Signature outputs = {vector_of(habit < 3 ? length + 1 : draw(habit == 3 ? 9 : 40))};
+    if (habit == 4 && draw(3) == 0) outputs[0].dtype = DType::kFloat64;
+    if (habit == 4 && draw(3) == 0) outputs[0].gradient = false;
+    if (habit == 4 && draw(3) == 0) outputs.push_back(vector_of(draw(5), false, DType::kInt64));
+    if (habit == 5) outputs[0] = {"", {length}, DType::kFloat32, true, true, {{{"tp"}, {2}, {"replicate"}}}};
+    return outputs;
+  };
+  const auto trace = [=](int64_t stage) {
+    return habits[stage] == 2 ? std::nullopt : std::optional(habits[stage] == 1 ? draw(4) : 1);
+  };
+  const auto placement = [=] { return std::array{"replicate", "partial(sum)", "shard(0)"}[draw(3)]; };
+  return {forward, trace, placement};
+}
+
+class EverySchedule : public StepMachineTest, public ::testing::WithParamInterface<std::string> {};
+INSTANTIATE_TEST_SUITE_P(Simulated, EverySchedule, ::testing::ValuesIn(kScheduleNames),
+                         [](const auto& test) { return test.param; });
+
+TEST_P(EverySchedule, WrongPredictionsAndDelaysCauseNoDeadlockAndNoWrongTransfer) {
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  Totals sum;
+  for (int64_t ranks = 2; ranks <= 16; ++ranks) {
+    const Settings settings = fresh();
+    // The second start has the cache of another model.
+    for (int start = 0; start < (ranks <= 6 ? 2 : 1); ++start) {
+      Job job(GetParam(), ranks, settings, random());
+      job.model = unruly(random);
+      std::vector<Batch> batches(ranks <= 6 ? 6 : 3);
+      for (Batch& batch : batches) {
+        batch.training = random() % 4 != 0;
+        batch.lengths.resize(1 + (random() % (ranks + 2)));
+        for (int64_t& length : batch.lengths) length = 1 + static_cast<int64_t>(random() % 4);
+      }
+      const Totals totals = job.run(batches);
+      sum.headers += totals.headers;
+      sum.parcels += totals.parcels;
+      sum.paddings += totals.paddings;
+      job.catch_up();
+      EXPECT_EQ(to_json(job.machine(0).checkpoint()).dump(),
+                to_json(job.machine(ranks - 1).checkpoint()).dump());
+    }
+  }
+  EXPECT_THAT((std::array{sum.headers, sum.parcels, sum.paddings}), Each(::testing::Gt(50)));
+}
+
+TEST_P(EverySchedule, ATraceableModelTakesNewSizesWithNoHeaderAndNoCorrection) {
+  const Settings settings = fresh();
+  for (const bool warm : {false, true}) {
+    const Totals totals = Job(GetParam(), 3, settings).run(steps({5, 9, 30, 1, 12}));
+    EXPECT_EQ(totals.headers + totals.corrections, 0);
+    EXPECT_EQ(totals.traces == 0, warm);
+  }
+}
+
+TEST_F(StepMachineTest, ARanksMessagesInASteadyStepDoNotGrowWithTheDepth) {
+  for (const int64_t ranks : {4, 64}) {
+    Job job("1F1B", ranks, fresh());
+    job.run(steps({5, 6}, 8));
+    std::vector<int64_t> frames = job.run(steps({7}, 8)).frames;
+    EXPECT_EQ(frames.back(), 0);
+    frames.pop_back();
+    EXPECT_THAT(frames, Each(1 + 8));
+  }
+}
+
+TEST_F(StepMachineTest, AnUntraceableStageIsLearntAsAFormulaAndCached) {
+  const Settings settings = fresh();
+  for (const bool warm : {false, true}) {
+    Job job("1F1B", 3, settings);
+    job.model = adding(3, false);
+    if (!warm) job.run(steps({4, 7}));
+    const Totals totals = job.run(steps({warm ? 100 : 50}));
+    EXPECT_EQ(totals.traces + totals.headers + totals.corrections, 0);
+    job.catch_up();
+    const Plan plan = job.machine(2).plan();
+    EXPECT_THAT(plan.evaluate(1, plan.bind({{1000}}))[0].shape, ElementsAre(1006));
+  }
+}
+
+TEST_F(StepMachineTest, ASizeThatDependsOnValuesIsBoundedAndHasNoPlan) {
+  Job job("GPipe", 2, fresh());
+  int64_t calls = 0;
+  job.model.forward = [&](const Hop&, int64_t) { return Signature{vector_of(10 + (++calls % 5))}; };
+  job.run(steps({20, 20}));
+  const Totals totals = job.run(steps({20, 20}));
+  EXPECT_EQ(totals.paddings, 8);
+  EXPECT_EQ(totals.traces + totals.headers + totals.corrections, 0);
+  job.catch_up();
+  EXPECT_ERROR(job.machine(0).plan(), "boundary 0 has a size that depends on values");
+}
+
+TEST_F(StepMachineTest, AContextThatKeepsChangingIsNotTracedForEver) {
+  Job job("GPipe", 2, fresh());
+  std::vector<Batch> batches = steps(std::vector<int64_t>(20, 5));
+  for (Batch& batch : batches) batch.context = cat(&batch - batches.data());
+  const Totals totals = job.run(batches);
+  EXPECT_EQ(totals.traces, 3);
+  EXPECT_EQ(totals.headers + totals.corrections, 0);
+}
+
+TEST_F(StepMachineTest, ACorrectionOutlivesTheCheckpointThatWasWrong) {
+  Job first("GPipe", 2, fresh());
+  first.run(steps({5}));
+  first.catch_up();
+  const Checkpoint stale = first.machine(1).checkpoint();
+  const Settings settings = fresh();
+  for (const int64_t corrections : {4, 0}) {
+    Job job("GPipe", 2, settings);
+    job.model = adding(2, true);
+    job.machine(0).restore(stale);
+    EXPECT_EQ(job.run(steps({5, 5})).corrections, corrections);
+  }
+}
+
+TEST_F(StepMachineTest, PromisedShapesNeedNoNotesOnceSeenAndAreHeldTo) {
+  for (const bool traceable : {true, false}) {
+    Settings settings = fresh();
+    settings.fixed_shapes = true;
+    Job job("Interleaved1F1B", 2, settings);
+    job.model = adding(1, traceable);
+    EXPECT_GT(job.run(steps({5})).notes, 0);
+    EXPECT_EQ(job.run(steps({5, 5})).notes, 0);
+    EXPECT_ERROR(job.run(steps({6})), "given [6] in microbatch 0, but PRESHAPE_FIXED_SHAPES promised [5]");
+  }
+  Job job("1F1B", 3, fresh());
+  job.run(steps({4, 5}));
+  EXPECT_EQ(job.run({{{9}, true, "", {{{{9}}}}}}).notes, 0);
+  EXPECT_ERROR(job.run({{{7}, true, "", {{{{6}}}}}}), "given [7] in microbatch 0, but bind() promised [6]");
+}
+
+TEST_F(StepMachineTest, AGivenPlanNeedsNoNotesAndIsGuarded) {
+  Job traced("1F1B", 3, fresh());
+  traced.run(steps({4, 5}));
+  traced.catch_up();
+  Job job("1F1B", 3, fresh(), 0, traced.machine(0).plan());
+  const Totals totals = job.run(steps({8, 100}));
+  EXPECT_EQ(totals.notes + totals.traces, 0);
+  job.model = adding(2, true);
+  EXPECT_ERROR(job.run(steps({8})),
+               "boundary 0 (stage 0 to stage 1), tensor 0: the plan says float32 [9], but the stage "
+               "returned float32 [10]");
+}
+
+Json frozen(const char* name) {
+  return Json::parse(read_file(cat(PRESHAPE_TESTS_DIR "/pp/protocol/", name), 1U << 20U));
+}
+
+TEST_F(StepMachineTest, ReadsEveryVersionOfTheCheckpointAndRefusesANewerOne) {
+  for (const char* name : {"checkpoint_v1.json", "checkpoint_v2.json"}) {
+    Job job("GPipe", 2, fresh());
+    job.model = {[](const Hop&, int64_t length) { return Signature{vector_of(2 * length)}; }};
+    job.machine(0).restore(checkpoint_from_json(frozen(name)));
+    const Totals totals = job.run(steps({11}));
+    EXPECT_EQ(totals.traces + totals.headers + totals.corrections, 0) << name;
+  }
+  EXPECT_EQ(to_json(checkpoint_from_json(frozen("checkpoint_v2.json"))).dump(),
+            frozen("checkpoint_v2.json").dump());
+  EXPECT_ERROR(checkpoint_from_json(frozen("checkpoint_v2.json").set("version", 3)), "format version 3");
+}
+
+TEST_F(StepMachineTest, MakeFrozen) {
+    Job job("GPipe", 2, fresh());
+    job.model = {[](const Hop&, int64_t length) { return Signature{vector_of(2 * length)}; }, [](int64_t) { return std::nullopt; }};
+    job.run(steps({4, 7}));
+    job.catch_up();
+    write_file(PRESHAPE_TESTS_DIR "/pp/protocol/checkpoint_v2.json", to_json(job.machine(0).checkpoint()).dump() + "\n");
+}
+
+}  // namespace
+}  // namespace preshape::simulation

@@ -31,18 +31,19 @@ test: build
 	$(BIN)/ctest --test-dir build/dev --parallel $(JOBS) --output-on-failure --progress
 	$(BIN)/pytest
 
-RUN_EXAMPLE := $(BIN)/torchrun --nproc-per-node 2 --local-addr 127.0.0.1 \
-  --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 examples/train.py --preshape
+TORCHRUN := $(BIN)/torchrun --nproc-per-node 2 --local-addr 127.0.0.1 \
+  --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0
 
 demo: export OMP_NUM_THREADS := 1
+demo: export GLOO_SOCKET_IFNAME ?= lo
 demo: install
 	mkdir -p build/demo
 	$(BIN)/python examples/train.py --export build/demo/llama.pt2
 	$(BIN)/preshape plan build/demo/llama.pt2 --split lm.model.layers.2 -o build/demo/plan.json
 	$(BIN)/preshape show build/demo/plan.json --input 4x128
-	$(RUN_EXAMPLE) --preshape-plan build/demo/plan.json
-	$(BIN)/preshape time --runs 3 --svg build/demo/timeline.svg -- \
-	  $(RUN_EXAMPLE) --split lm.model.layers.2
+	$(TORCHRUN) examples/train.py --preshape --preshape-plan build/demo/plan.json
+	PRESHAPE=1 $(TORCHRUN) examples/hand_split.py
+	$(BIN)/preshape time --runs 3 --svg build/demo/timeline.svg -- $(TORCHRUN) examples/hand_split.py
 
 lint: install
 	tools/lint

@@ -114,7 +114,10 @@ Words pursue(Session& session, Goal goal, WordReader& reader) {
   if (goal == Goal::kArrival) return crossing_words(machine.arrival(hop));
   if (goal == Goal::kFinished) session.network->flush();
   Words words = {0};
-  if (goal == Goal::kReceives) write(words, machine.receives(hop));
+  if (goal == Goal::kReceives) {
+    words.push_back(machine.receives_alike(hop) ? 1 : 0);
+    write(words, machine.receives(hop));
+  }
   if (goal == Goal::kJoined) words.push_back(static_cast<int64_t>(machine.mode()));
   if (goal == Goal::kReady) words.push_back(machine.carries() ? 1 : 0);
   return words;

@@ -32,7 +32,8 @@ def _operator(name: str) -> Any:
         if torch.__version__ < "2.10.0a0":
             raise Error(f"preshape: needs PyTorch 2.10 or later, but found {torch.__version__}")
         torch.ops.load_library(str(library_path()))
-    return getattr(torch.ops.preshape, name).default
+    overload = getattr(torch.ops.preshape, name).default
+    return getattr(overload, "_op", overload)
 
 
 def call(name: str, *arguments: Any) -> Any:

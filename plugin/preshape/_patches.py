@@ -17,6 +17,12 @@ class Patches:
         self._saved.append((owner, name, vars(owner).get(name, _ABSENT)))
         setattr(owner, name, value)
 
+    def update(self, owner: Any, values: dict[str, Any]) -> None:
+        """For an instance, with no setter among the names."""
+        fields = vars(owner)
+        self._saved += [(owner, name, fields.get(name, _ABSENT)) for name in values]
+        fields.update(values)
+
     def undo(self) -> None:
         while self._saved:
             owner, name, value = self._saved.pop()

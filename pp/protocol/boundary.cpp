@@ -140,7 +140,10 @@ Prediction Boundary::expect_gradients(int64_t microbatch) {
   Signature& tensors = expected.payload.tensors;
   if (std::ranges::none_of(tensors, is_sharded)) return expected;
   const auto sharding = &BoundTensor::sharding;
-  if (!std::ranges::equal(tensors, announced_.activations, {}, sharding, sharding)) return {};
+  // A guess, and no header: the forward's send may be in one batch with this receive.
+  if (!std::ranges::equal(tensors, announced_.activations, {}, sharding, sharding)) {
+    return {BoundaryState::kLearnt, expected.payload};
+  }
   for (size_t i = 0; i < tensors.size(); ++i) {
     tensors[i].sharding = announced_.gradients.at(i).sharding;
   }

@@ -49,6 +49,9 @@ class Forecaster {
 
   /// Why the stage must not be primed on `received`; empty if it may.
   std::string priming_obstacle(const Prediction& received) const;
+  /// Whether the outputs' sizes are known not to follow from the inputs'.
+  bool varies(int64_t microbatch) const {
+ return current_ && current_->predictor.varies(inputs_.at(microbatch)); }
   const StageStep& step() const { return step_; }
   const StageInputs& given(int64_t microbatch) const;
   /// Why this step's outputs were not in the cache; empty if they were.

@@ -256,6 +256,14 @@ const Signature& StepMachine::receives(const Hop& hop) {
   return *boundary(hop, false).receives(hop.direction, hop.microbatch);
 }
 
+bool StepMachine::receives_alike(const Hop& hop) {
+  const std::vector<Prediction>& all = boundary(hop, false).forecast()->microbatches;
+  const auto alike = [&](const Prediction& each) {
+    return each.state != BoundaryState::kUnknown && same_types(each.payload, all[0].payload);
+  };
+  return hop.direction == Direction::kForward && std::ranges::all_of(all, alike);
+}
+
 const Crossing& StepMachine::arrival(const Hop& hop) {
   return *boundary(hop, false).arrival(hop.direction, hop.microbatch);
 }

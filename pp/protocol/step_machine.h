@@ -72,6 +72,8 @@ class StepMachine {
   bool carries() const { return carries_; }
 
   const Signature& receives(const Hop& hop);
+  /// Whether that holds for all the step's microbatches, so that the executor need not ask again.
+  bool receives_alike(const Hop& hop);
   const Crossing& arrival(const Hop& hop);
   std::string take_parcel(const Hop& hop);
   /// Checks the promise or sends the note, and says how the tensors must travel.

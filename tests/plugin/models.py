@@ -11,6 +11,10 @@ from transformers import (
     GPT2Model,
     LlamaConfig,
     LlamaModel,
+    MixtralConfig,
+    MixtralModel,
+    Qwen2VLConfig,
+    Qwen2VLModel,
     Qwen3MoeConfig,
     Qwen3MoeModel,
     T5Config,
@@ -128,3 +132,57 @@ def t5():
 
 def tokens(rows, length):
     return torch.randint(VOCABULARY, (rows, length))
+
+
+class CachedPart(DecoderPart):
+    """For decoding: its layers are the first of a cache that is its own."""
+
+    def __init__(self, model, kept):
+        super().__init__(model, kept)
+        for index, layer in enumerate(self.model.layers):
+            layer.self_attn.layer_idx = index
+
+    def forward(self, value, cache):
+        name = "inputs_embeds" if self.model.embed_tokens is None else "input_ids"
+        return self.model(**{name: value}, past_key_values=cache, use_cache=True)[0]
+
+
+def mixtral_eager():
+    config = MixtralConfig(**SIZES, num_local_experts=4, experts_implementation="eager")
+    return decoder(MixtralModel(config))
+
+
+IMAGE, IMAGE_START = VOCABULARY - 1, VOCABULARY - 2
+
+
+class VisionPart(nn.Module):
+    """Qwen2-VL's vision tower, embeddings and first layer. It passes the positions on."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = copy.deepcopy(model)
+        self.model.language_model = DecoderPart(model.language_model, [0]).model
+
+    def forward(self, ids, pixels=None, grid=None):
+        kinds = (ids == IMAGE).int()
+        positions = None
+        if pixels is not None:
+            positions = self.model.get_rope_index(ids, kinds, image_grid_thw=grid)[0]
+        inputs = {"pixel_values": pixels, "image_grid_thw": grid, "position_ids": positions}
+        self.model.rope_deltas = None
+        return self.model(ids, **inputs, use_cache=False)[0], positions
+
+
+class PositionedPart(DecoderPart):
+    def forward(self, hidden, positions, **_):
+        hidden = self.model(inputs_embeds=hidden, position_ids=positions, use_cache=False)[0]
+        return (hidden, positions) if isinstance(self.model.norm, nn.Identity) else hidden
+
+
+def qwen2_vl():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}
+    text = {**SIZES, "rope_parameters": rope, "bos_token_id": 0, "eos_token_id": 0}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    markers = {"image_token_id": IMAGE, "vision_start_token_id": IMAGE_START}
+    model = Qwen2VLModel(Qwen2VLConfig(text_config=text, vision_config=vision, **markers))
+    return [VisionPart(model), *(PositionedPart(model.language_model, [i]) for i in (1, 2))]

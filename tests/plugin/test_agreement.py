@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import time
-from datetime import timedelta
 
 import preshape
 import pytest
@@ -14,7 +13,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from tests.plugin.ranks import launch, logs, run, values
-from tests.plugin.trainer import Trainer, assert_no_round, data, layers, traces
+from tests.plugin.test_capture import branches, filters, pools
+from tests.plugin.trainer import Trainer, assert_no_round, data, layers, records, traces
 
 
 def with_caches(folders):
@@ -56,42 +56,41 @@ def test_pipelines_and_schedules_share_a_store_whose_keys_do_not_pile_up():
 
 
 def restarted():
-    from preshape._runtime.channel import Channel
+    from preshape._runtime.links import Links
 
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
-
-    def channel(seconds):
-        return Channel(store, [0, 1, 2], rank, timedelta(seconds=seconds))
-
-    votes = [channel(30).vote([True, False], "first attempt")]
+    heard = [Links(store, [0, 1, 2], rank, lambda: 30).exchange(rank)]
     dist.barrier()
     for absent in (0, 2):
         if rank != absent:
             with pytest.raises(preshape.Error, match=f"rank {absent} did not reach"):
-                channel(1).vote([], "failed attempt")
+                Links(store, [0, 1, 2], rank, lambda: 1)
         dist.barrier()
-    return [*votes, channel(30).vote([rank != 1, True], "last attempt")]
+    return [*heard, Links(store, [0, 1, 2], rank, lambda: 30).exchange(-rank)]
 
 
 def test_a_restart_ignores_what_earlier_attempts_left_in_the_store():
-    assert values(run(3, restarted)) == [[[True, False], [False, True]]] * 3
+    assert values(run(3, restarted)) == [[[0, 1, 2], [0, -1, -2]]] * 3
 
 
 def reads_environment(layer, x):
     return layer.map(x).repeat(1, int(os.environ["REPEATS"]), 1)
 
 
-def hidden_change():
+def hidden_change(steps=1):
     preshape.enable()
-    Trainer(layers(reads_environment, reads_environment, None)).step(data())
+    trainer = Trainer(layers(reads_environment, reads_environment, None))
+    for _ in range(steps):
+        trainer.step(data())
 
 
-def test_the_guard_stops_a_change_that_the_key_cannot_see_and_the_next_run_works():
+@pytest.mark.parametrize("megabytes", ["256", "a cache that cannot be written"])
+def test_a_change_that_the_key_cannot_see_is_corrected_once(tmp_path, megabytes):
     run(3, hidden_change, REPEATS=1)
-    for outcome in launch(3, hidden_change, REPEATS=2):
-        assert "boundary 0 (stage 0 to stage 1)" in outcome.error
-        assert "float32 [2, 5, 8], but the stage returned float32 [2, 10, 8]" in outcome.error
-    run(3, hidden_change, REPEATS=2)
+    for _ in range(2):
+        run(3, hidden_change, 2, REPEATS=2, PRESHAPE_REPORT=tmp_path, PRESHAPE_CACHE_MB=megabytes)
+    corrections = [record["boundaries"][0]["corrections"] for record in records(tmp_path, 0)]
+    assert corrections == [4, 0, 0 if megabytes == "256" else 4, 0]
 
 
 def from_file(paths, lengths=(5,)):
@@ -154,12 +153,12 @@ def out_of_step():
 
 
 def test_ranks_in_different_modes():
-    for outcome in launch(2, out_of_step):
+    for outcome in launch(2, out_of_step, timeout=5):
         assert "rank 0 runs a training step" in outcome.error
 
 
 def fails_at(phase, how):
-    from preshape._runtime import connect, planner, warm_up
+    from preshape._runtime import connect, executor, machine, priming, tracer
 
     def fail(*_args, **_kwargs):
         os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else time.sleep(600)
@@ -169,11 +168,11 @@ def fails_at(phase, how):
     trainer = Trainer(layers(None, None, None))
     if dist.get_rank() == 1 and phase:
         owner, name = {
-            "cache": (planner.StageKey, "if_changed"),
-            "capture": (planner, "capture"),
-            "agreement": (planner.Planner, "boundary"),
+            "cache": (executor.StageKey, "take"),
+            "capture": (tracer.Tracer, "start"),
+            "agreement": (machine.Machine, "join"),
             "connect": (connect, "connect"),
-            "prime": (warm_up, "prime"),
+            "prime": (priming.Rehearsal, "run"),
             "first transfer": (trainer.modules[1].map, "forward"),
         }[phase]
         original = getattr(owner, name)
@@ -218,13 +217,9 @@ def supplied(length):
 
 def test_shapes_that_the_trainer_supplies_are_checked():
     assert "[warning]" not in logs(run(2, supplied, 5))
-    complaint = "the plan says float32 [2, 5, 8], but the trainer supplied float32 [2, 7, 8]"
+    complaint = "the trainer declared float32 [2, 7, 8], but the stage returned float32 [2, 5, 8]"
     assert complaint in logs(run(2, supplied, 7))
     assert all(complaint in outcome.error for outcome in launch(2, supplied, 7, PRESHAPE_STRICT=1))
-
-
-def records(folder, rank):
-    return [json.loads(line) for line in (folder / f"rank{rank}.jsonl").read_text().splitlines()]
 
 
 def test_shadow_runs_the_round_and_reports_whether_the_plan_agrees(tmp_path):
@@ -245,3 +240,43 @@ def test_shadow_runs_the_round_and_reports_whether_the_plan_agrees(tmp_path):
 def test_shadow_survives_a_plan_that_cannot_be_used(tmp_path):
     outcomes = run(3, from_file, [tmp_path / "absent.json"] * 3, (5, 5), PRESHAPE="shadow")
     assert "[warning] preshape: shadow: " in logs(outcomes)
+
+
+def beyond_stock(function, lengths):
+    preshape.enable()
+    trainer = Trainer(layers(function, None, pools))
+    for length in lengths:
+        trainer.step(data(8, length))
+    return trainer.counts["extra_forwards"]
+
+
+@pytest.mark.parametrize(
+    ("function", "lengths", "stock_runs"),
+    [
+        (None, (5, 9, 5, 3), [True, False, True, False]),
+        (branches, (5, 9, 5), [True, False, True]),
+        (filters, (40, 40), [False, False]),
+    ],
+)
+def test_shadow_runs_the_steps_that_stock_cannot_and_says_so(tmp_path, function, lengths, stock_runs):
+    outcomes = run(3, beyond_stock, function, lengths, PRESHAPE="shadow", PRESHAPE_REPORT=tmp_path)
+    assert logs(outcomes).count("stock PyTorch cannot run this step") == 1
+    assert [not record["shadow"]["stock_obstacle"] for record in records(tmp_path, 1)] == stock_runs
+    assert values(outcomes) == [int(any(stock_runs))] * 3
+
+
+def test_measure_refuses_a_step_that_stock_would_misread():
+    first, *_ = launch(3, beyond_stock, None, (5, 3), PRESHAPE="measure")
+    assert "stock PyTorch cannot run this step" in first.error or "mismatch" in first.error
+
+
+def outside_the_plan(path):
+    preshape.enable(plan=path)
+    trainer = Trainer(layers(None, lambda s, x: s.map(x[:, 1:]), None))
+    with pytest.raises(preshape.Error, match="arg0"):
+        trainer.run(data(8, 1))
+    trainer.step(data(8, 9))
+
+
+def test_every_rank_can_skip_a_batch_that_the_plan_refuses(plan):
+    run(3, outside_the_plan, plan)

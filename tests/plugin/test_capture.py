@@ -5,6 +5,7 @@ import functools
 import gc
 import operator
 from functools import partial
+from types import SimpleNamespace
 
 import preshape
 import pytest
@@ -14,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
 from tests.plugin.ranks import launch, logs, run
-from tests.plugin.trainer import WIDTH, Layer, Trainer, assert_no_round, data, layers, traces
+from tests.plugin.trainer import WIDTH, Layer, Trainer, assert_no_round, boundaries, data, layers, traces
 
 TABLES = {}
 
@@ -122,8 +123,10 @@ def train(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_kind(kind):
-    outcomes = run(2, train, kind)
+def test_kind(kind, tmp_path):
+    outcomes = run(2, train, kind, PRESHAPE_REPORT=tmp_path)
+    assert boundaries(tmp_path, "state") == ["inferred"] * 5
+    assert boundaries(tmp_path, "headers") == boundaries(tmp_path, "corrections") == [0] * 5
     assert_no_round(outcomes)
     assert 2 <= traces(outcomes)[0] <= 4
 
@@ -162,15 +165,18 @@ def huge():
     import resource
 
     from preshape._live.arguments import Arguments
-    from preshape._live.capture import capture
+    from preshape._live.capture import Request, capture
+    from preshape._nesting import Flat
+    from preshape._tensors import TensorType
 
     def forward(layer, x):
         return (layer.map(x) + torch.zeros(x.shape)) @ torch.ones(WIDTH, 4096)
 
-    stage = type("Stage", (), {"submod": Layer(forward), "device": "cpu"})
-    spec = {"shape": [4096, 16384, WIDTH], "dtype": "float32", "requires_grad": True}
+    stage = SimpleNamespace(submod=Layer(forward), device="cpu", is_last=False, has_backward=True)
+    kind = TensorType((4096, 16384, WIDTH), torch.float32, True)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    found = capture(stage, lambda m, a, k: m(*a, **k), [spec], [[]], Arguments((), {}), [])
+    request = Request([kind], Flat(()), Arguments((), {}), [[]])
+    found = capture(stage, lambda m, a, k: m(*a, **k), request)
     assert found["outputs"][0]["shape"] == [4096, 16384, 4096]
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 500_000
 
@@ -185,20 +191,29 @@ def branches(layer, x):
     return layer.map(x)
 
 
+def pools(layer, x):
+    return layer.map(x).mean(1)
+
+
 def untraceable(function, lengths=(5, 5, 7, 3)):
     preshape.enable()
-    trainer = Trainer(layers(None, function, None))
+    trainer = Trainer(layers(None, function, pools))
     for length in lengths:
         trainer.step(data(8, length))
     return trainer.counts
 
 
-def test_an_untraceable_stage_falls_back_everywhere_with_one_warning():
-    outcomes = run(3, untraceable, branches)
-    (warning,) = [line for line in logs(outcomes).splitlines() if "[warning]" in line]
-    assert f"test_capture.py:{branches.__code__.co_firstlineno + 1}" in warning
-    # The round runs again for each new length.
-    assert [outcome.value["extra_forwards"] for outcome in outcomes] == [3, 3, 3]
+def test_an_untraceable_stage_is_learnt_with_one_line_and_no_probe(tmp_path):
+    outcomes = run(3, untraceable, branches, PRESHAPE_REPORT=tmp_path)
+    assert_no_round(outcomes)
+    (line,) = [line for line in logs(outcomes).splitlines() if "cannot be traced" in line]
+    assert f"test_capture.py:{branches.__code__.co_firstlineno + 1}" in line
+    assert boundaries(tmp_path, "state", 0) == ["inferred"] * 4
+    assert boundaries(tmp_path, "state", 1) == ["unknown", "learnt", "unknown", "learnt"]
+    warm = run(3, untraceable, branches, (11, 30), PRESHAPE_REPORT=tmp_path)
+    assert traces(warm) == [0, 0, 0]
+    assert boundaries(tmp_path, "headers", 1)[4:] == [0, 0]
+    assert not any(boundaries(tmp_path, "corrections", 1))
 
 
 def raw_kernel(address, layer, x):
@@ -212,7 +227,8 @@ def raw_kernel(address, layer, x):
 @pytest.mark.parametrize("address", [operator.methodcaller("data_ptr"), torch.Tensor.data_ptr])
 def test_a_raw_kernel_never_gets_the_address_of_a_fake(address):
     outcomes = run(3, untraceable, partial(raw_kernel, address))
-    assert "in raw_kernel" in logs(outcomes) and outcomes[0].value["extra_forwards"] > 0
+    assert "in raw_kernel" in logs(outcomes)
+    assert_no_round(outcomes)
 
 
 def checks_alignment(layer, x):
@@ -223,16 +239,15 @@ def checks_alignment(layer, x):
 def test_alignment_and_aliasing_can_be_checked():
     outcomes = run(3, untraceable, checks_alignment)
     assert_no_round(outcomes)
-    assert "traced for each new shape" not in logs(outcomes)
+    assert "cannot be traced" not in logs(outcomes) and traces(outcomes)[1] == 2
 
 
 def branches_late(layer, x):
     return branches(layer, x) if x.shape[1] == 7 else layer.map(x)
 
 
-def test_a_fallback_in_a_later_step():
-    outcomes = run(3, untraceable, branches_late)
-    assert [outcome.value["extra_forwards"] for outcome in outcomes] == [2, 2, 2]
+def test_a_stage_that_stops_being_traceable():
+    assert_no_round(run(3, untraceable, branches_late))
 
 
 def test_strict_fails_on_every_rank():
@@ -244,8 +259,8 @@ def filters(layer, x):
     return layer.map(x)[:, x[0, :, 0] > 0]
 
 
-def test_a_boundary_that_depends_on_values():
-    outcomes = launch(3, untraceable, filters, (40, 40))
+def test_a_boundary_that_depends_on_values_is_bounded(tmp_path):
+    outcomes = run(3, untraceable, filters, (40,) * 6, PRESHAPE_REPORT=tmp_path)
+    assert_no_round(outcomes)
     assert "output 0 in dimension 1 depends on tensor values" in logs(outcomes)
-    for outcome in outcomes:
-        assert "boundary 1" in outcome.error and "the warm-up round found" in outcome.error
+    assert boundaries(tmp_path, "state", 1) == ["unknown", *["bounded"] * 5]

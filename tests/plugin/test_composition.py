@@ -101,14 +101,9 @@ def accumulate(first):
     trainer.stages[0].submod.zero_grad()
     trainer.run(batches[0])
     trainer.run(data(4, 3), train=False)
-    # A new schedule primes again, now with gradients in place.
     trainer.schedule = type(trainer.schedule)(trainer.stages[0], 4, trainer.loss, scale_grads=False)
-    if first is feed_forward:
-        trainer.run(batches[1])
-        expected = [a + b for a, b in zip(*alone, strict=True)]
-    else:
-        trainer.stages[0].submod.reshard()
-        expected = alone[0]
+    trainer.run(batches[1])
+    expected = [a + b for a, b in zip(*alone, strict=True)]
     assert all(tensor.any() for tensor in expected[:2])
     torch.testing.assert_close(state_of(trainer.stages[0].submod), expected)
 
@@ -133,5 +128,71 @@ def plain(layer, x):
 def test_ranks_that_share_a_stage_decide_alike():
     assert values(run(4, disagree, "prime")) == [0] * 4
     outcomes = run(4, disagree, "trace")
-    assert values(outcomes) == [1] * 4
-    assert logs(outcomes).count("[warning]") == 1
+    assert values(outcomes) == [0] * 4
+    assert logs(outcomes).count("cannot be traced") == 1
+
+
+def placements(kind, enabled):
+    if enabled:
+        preshape.enable()
+    trainer, _ = build(kind)
+    seen = []
+    module = trainer.stages[0].submod
+    if trainer.stages[0].is_first:
+        note = lambda gradient: seen.append(str(gradient.placements))  # noqa: E731
+        module.register_forward_hook(lambda _m, _a, output: output.register_hook(note) and None)
+    for _ in range(3):
+        seen.clear()
+        trainer.run(data(8, 6))
+    return seen, gradients(trainer)
+
+
+@pytest.mark.skipif(not DTENSOR_BOUNDARIES, reason="this PyTorch cannot send a DTensor itself")
+@pytest.mark.parametrize("kind", ["tensor", "sequence"])
+def test_a_gradient_keeps_the_placement_that_it_has_under_stock(kind):
+    stock = values(run(4, placements, kind, False))
+    for fixed in (0, 1):
+        assert values(run(4, placements, kind, True, PRESHAPE_FIXED_SHAPES=fixed)) == stock
+
+
+def summed_by_hand(layer, x):
+    total = torch.ones(())
+    dist.all_reduce(total, group=layer.mesh().get_group("inner"))
+    if layer.logs:
+        print(x.mean().item())
+    return layer.map(x) * total
+
+
+def hidden_collectives():
+    preshape.enable(prime=1)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "inner"))
+    odd = mesh.get_local_rank("inner")
+    modules = [Layer(summed_by_hand, mesh=lambda: mesh, logs=odd) for _ in range(2)]
+    trainer = Trainer(modules, group=mesh.get_group("pp"))
+    trainer.step(data())
+    trainer.step(data())
+
+
+def test_priming_never_meets_the_real_collectives_of_a_replica_that_does_not_prime():
+    assert "runs a collective of its own" in logs(run(4, hidden_collectives, timeout=20))
+
+
+def fails_once(layer, x):
+    if layer.failures and type(x) is torch.Tensor:
+        raise torch.OutOfMemoryError(layer.failures.pop())
+    return feed_forward(layer, x)
+
+
+def out_of_memory(kind, prime, failing_ranks):
+    preshape.enable(prime=prime)
+    trainer, _ = build(kind, fails_once)
+    failures = ["out of memory"] if prime and dist.get_rank() in failing_ranks else []
+    type(trainer.modules[0]).failures = property(lambda _: failures)
+    return [loss.item() for _ in range(2) for loss in trainer.run(data())], gradients(trainer)
+
+
+@pytest.mark.parametrize(("kind", "failing_ranks"), [("fsdp", [0, 1]), ("ddp", [1])])
+def test_running_out_of_memory_costs_the_priming_and_not_the_job(kind, failing_ranks):
+    outcomes = run(4, out_of_memory, kind, 1, failing_ranks, timeout=20)
+    assert "could not be primed: OutOfMemoryError" in logs(outcomes)
+    assert values(outcomes) == values(run(4, out_of_memory, kind, 0, []))

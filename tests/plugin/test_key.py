@@ -49,7 +49,7 @@ def load(folder, source=SOURCE):
 
 
 def parts(module, training=True):
-    return StageKey(0, 2, torch.device("cpu")).if_changed(module, training)["parts"]
+    return StageKey(0, 2, torch.device("cpu")).take(module, training)["parts"]
 
 
 def changed(before, after):
@@ -119,9 +119,9 @@ def test_another_interpreter_takes_the_same_keys():
 
 def test_a_counter_causes_no_new_key():
     layer, key = Layer(calls=0), StageKey(0, 2, torch.device("cpu"))
-    assert key.if_changed(layer, True)
+    before = key.take(layer, True)
     layer.calls += 1
-    assert key.if_changed(layer, True) is None
+    assert key.take(layer, True) == before
 
 
 def train(keep):
@@ -130,7 +130,7 @@ def train(keep):
 
 
 def test_a_miss_says_what_changed():
-    assert "cache miss, traced stage 0 (not cached)" in logs(run(2, train, 3))
+    assert "cache miss for stage 0 (not cached)" in logs(run(2, train, 3))
     assert "cache hit" in logs(run(2, train, 3))
     assert "changed: attribute Layer.keep" in logs(run(2, train, 4))
     command = [Path(sys.executable).with_name("preshape"), "cache", "explain"]

@@ -97,3 +97,24 @@ def test_bad_arguments():
         preshape.enable(stirct=True)
     with pytest.raises(preshape.Error, match="expected a pipeline schedule"):
         preshape.attach(object())
+
+
+def test_looking_for_the_module_first_does_not_disable_the_variable():
+    program = """
+import importlib.util, torch
+assert importlib.util.find_spec("torch.distributed.pipelining")
+import torch.distributed.pipelining as p
+print(hasattr(p.ScheduleGPipe.step, "__wrapped__"))
+"""
+    assert python("-c", program, PRESHAPE="1").stdout == "True\n"
+
+
+def test_a_pytorch_that_lacks_a_part_never_fails_at_import():
+    program = """
+import torch, torch._dynamo, torch._subclasses.fake_tensor as fakes, torch.distributed.fsdp
+import torch.distributed.tensor, torch.export
+del fakes.DataDependentOutputException
+import torch.distributed.pipelining, preshape
+preshape.enable()
+"""
+    assert "is not one that preshape knows" in python("-c", program, PRESHAPE="1").stderr

@@ -34,7 +34,7 @@ def test_auto_leaves_eager_cpu_stages_alone():
 
 
 def compiled():
-    from preshape._runtime.warm_up import WarmUp
+    from preshape._runtime.priming import Primer
 
     graphs, primed = [], []
 
@@ -48,8 +48,8 @@ def compiled():
         return torch.compile(module, backend=aot_autograd(fw_compiler=note, bw_compiler=note))
 
     preshape.enable(strict=True)
-    prime = WarmUp._prime
-    WarmUp._prime = lambda *args: (prime(*args), primed.append(len(graphs)))
+    prime = Primer.prime
+    Primer.prime = lambda *args: (prime(*args), primed.append(len(graphs)))
     trainer = Trainer(layers(None, None), wrap=compile_module)
     trainer.step(data())
     trainer.step(data())
@@ -74,7 +74,7 @@ def test_a_stage_that_receives_integers_is_primed_only_from_a_sample():
     assert values(without) == [1, 0] and "prime_inputs" in logs(without)
     assert values(run(2, with_indices, (2, 5), PRESHAPE_PRIME=1)) == [1, 1]
     for outcome in launch(2, with_indices, (2, 6), PRESHAPE_PRIME=1):
-        assert "prime_inputs has int64 [2, 6]" in outcome.error
+        assert "prime_inputs has float32 [2, 5, 8], int64 [2, 6]" in outcome.error
 
 
 def connected(schedule, stages):

@@ -4,9 +4,10 @@ import preshape
 import pytest
 import torch
 import torch.distributed as dist
+from preshape._runtime.buffers import BufferPool
 
 from tests.plugin.ranks import launch, run, values
-from tests.plugin.trainer import Trainer, assert_no_round, data, layers, loss_of, traces
+from tests.plugin.trainer import Trainer, assert_no_round, boundaries, data, layers, loss_of, traces
 
 STAGES = {
     "GPipe": 2,
@@ -87,47 +88,32 @@ def test_trainability_changes_between_steps():
     assert_no_round(run(2, unfreeze))
 
 
-def store_writes(trainer, inputs, before=lambda: None):
-    """Runs a step, and counts the calls that preshape makes to the Store."""
-    from preshape._runtime.channel import Channel
-
-    channel, calls = Channel.of(dist.group.WORLD), []
-    perform = channel._perform
-    channel._perform = lambda *call: (calls.append(call), perform(*call))[1]
-    before()
-    trainer.step(inputs)
-    del channel._perform
-    return len(calls)
-
-
-def bound():
+def bound(lengths):
     preshape.enable(strict=True)
     trainer = Trainer(layers(None, None, None))
-    counts = []
-    for rows, length in [(8, 5), (10, 6), (14, 7), (9, 30)]:
-        shape = (rows, length, 8)
-        counts.append(
-            store_writes(
-                trainer, data(rows, length), lambda s=shape: preshape.bind(trainer.schedule, [s])
-            )
-        )
-    return [*counts, store_writes(trainer, data())]
+    for rows, length in lengths:
+        preshape.bind(trainer.schedule, [(rows, length, 8)])
+        trainer.step(data(rows, length))
+    trainer.step(data())
 
 
-def test_bind_announces_nothing_once_the_plan_covers_the_shapes():
-    for counts in values(run(3, bound)):
-        assert [count > 0 for count in counts] == [True, True, False, False, True]
+def test_bind_sends_no_notes_once_the_traces_cover_the_shapes(tmp_path):
+    run(3, bound, [(8, 5), (10, 6), (14, 7), (9, 30)], PRESHAPE_REPORT=tmp_path)
+    for rank in (0, 1):
+        assert boundaries(tmp_path, "notes", rank) == [4, 4, 0, 0, 4]
 
 
 def fixed(last_length):
     preshape.enable()
     trainer = Trainer(layers(None, None))
-    return [store_writes(trainer, data(8, length)) for length in (5, 5, last_length)]
+    for length in (5, 5, last_length):
+        trainer.step(data(8, length))
 
 
-def test_fixed_shapes_announce_nothing_after_the_first_step():
-    for counts in values(run(2, fixed, 5, PRESHAPE_FIXED_SHAPES=1)):
-        assert counts[0] > 0 and counts[1:] == [0, 0]
+def test_fixed_shapes_send_no_notes_after_the_first_step(tmp_path):
+    run(2, fixed, 5, PRESHAPE_FIXED_SHAPES=1, PRESHAPE_REPORT=tmp_path)
+    assert boundaries(tmp_path, "notes") == [4, 0, 0]
+    assert boundaries(tmp_path, "state") == ["inferred", "promised", "promised"]
 
 
 def test_a_broken_promise_of_fixed_shapes_stops_every_rank():
@@ -135,19 +121,13 @@ def test_a_broken_promise_of_fixed_shapes_stops_every_rank():
         assert "given [2, 6, 8]" in outcome.error and "promised [2, 5, 8]" in outcome.error
 
 
-def buffers():
-    preshape.enable(strict=True)
-    trainer = Trainer(layers(None, None))
-    for length in [40, *range(2, 40)]:
-        trainer.step(data(8, length))
-    (transport,) = trainer.schedule._preshape._driver._transports.values()
-    return [item.nbytes() for pool in transport._pools.values() for item in pool._storages]
-
-
-def test_receive_buffers_are_reused_across_shapes():
-    for sizes in values(run(2, buffers)):
-        # The first step's buffers, the largest, served all the others.
-        assert 0 < len(sizes) <= 4 and set(sizes) == {2 * 40 * 8 * 4}
+def test_large_receive_buffers_are_reused_across_shapes():
+    pool = BufferPool(torch.device("cpu"))
+    first = pool.take([1 << 20], torch.float32)
+    address = first.data_ptr()
+    assert pool.take([1 << 19], torch.float32).data_ptr() != address
+    del first
+    assert pool.take([3, 1 << 18], torch.int32).data_ptr() == address
 
 
 def toggle():

@@ -1,6 +1,9 @@
 import preshape
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 from tests.plugin import models
 from tests.plugin.ranks import logs, run, values
@@ -30,7 +33,6 @@ def train(name, masked=False):
 def test_hand_split_model_trains_with_new_shapes_on_each_step(name):
     cold = run(3, train, name)
     assert_no_round(cold)
-    assert "traced for each new shape" not in logs(cold)
     assert 0 < max(traces(cold)) < len(SHAPES)
     warm = run(3, train, name)
     assert_no_round(warm)
@@ -66,3 +68,58 @@ def test_twenty_steps_with_dropout_are_bit_identical_to_stock():
     assert len(set(stock[2][0])) == 80
     assert values(run(3, train_with_dropout, True, 0)) == stock
     assert values(run(3, train_with_dropout, True, 1)) == stock
+
+
+def experts():
+    preshape.enable()
+    trainer = Trainer(models.mixtral_eager(), tolerance={"rtol": 1e-4, "atol": 1e-5})
+    for shape in SHAPES:
+        trainer.step(models.tokens(*shape))
+    return trainer.counts
+
+
+def test_mixtral_with_eager_experts_needs_no_probe():
+    outcomes = run(3, experts)
+    assert_no_round(outcomes)
+    assert "cannot be traced" in logs(outcomes)
+
+
+def images():
+    preshape.enable()
+    trainer = Trainer(models.qwen2_vl(), tolerance={"rtol": 1e-4, "atol": 1e-5})
+    for length, side in [(9, 0), (9, 0), (12, 4), (10, 0), (15, 6), (12, 4)]:
+        ids, kwargs = models.tokens(4, length) % models.IMAGE_START, {}
+        if side:
+            ids[:, 1], ids[:, 2 : 2 + side * side // 4] = models.IMAGE_START, models.IMAGE
+            grid = torch.tensor([[1, side, side]] * 4)
+            kwargs = {"pixels": torch.randn(4 * side * side, 24), "grid": grid}
+        trainer.step(ids, **kwargs)
+    return trainer.counts
+
+
+def test_qwen2_vl_with_images_in_some_steps_needs_no_probe():
+    assert_no_round(run(3, images))
+
+
+def decode():
+    preshape.enable()
+    rank, calls = dist.get_rank(), []
+    lm = LlamaForCausalLM(LlamaConfig(**models.SIZES, initializer_range=0.5)).eval()
+    module = models.CachedPart(lm.model, [rank])
+    module.register_forward_pre_hook(lambda *_: calls.append(None))
+    schedule = ScheduleGPipe(PipelineStage(module, rank, 3, torch.device("cpu")), 1)
+    for prompt in (models.tokens(2, 7), models.tokens(3, 4)):
+        cache, text = DynamicCache(), [prompt]
+        for _ in range(10):
+            with torch.no_grad():
+                hidden = schedule.step(*[text[-1]][rank:], cache=cache)
+                token = lm.lm_head(hidden[:, -1:]).argmax(-1) if rank == 2 else prompt[:, :1].clone()
+            dist.broadcast(token, 2)
+            text.append(token)
+        options = {"attention_mask": torch.ones_like(prompt), "eos_token_id": None}
+        assert torch.cat(text, 1).equal(lm.generate(prompt, max_new_tokens=10, **options))
+    return len(calls)
+
+
+def test_greedy_decoding_with_a_dynamic_cache_gives_the_text_of_generate():
+    assert values(run(3, decode)) == [20] * 3

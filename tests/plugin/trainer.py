@@ -1,15 +1,17 @@
 """A trainer for tests, which checks every step against the same stages in one process."""
 
 import copy
-from contextlib import nullcontext
+import json
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from preshape._runtime.tracer import Tracer
 from torch import nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import PipelineScheduleMulti, get_schedule_class
+from torch.utils._pytree import tree_leaves
 
 WIDTH = 8
 
@@ -43,7 +45,7 @@ def loss_of(output, target):
 
 
 def as_tuple(value):
-    return value if isinstance(value, tuple) else (value,)
+    return tuple(value) if type(value) in (tuple, list) else (value,)
 
 
 class Trainer:
@@ -95,10 +97,20 @@ class Trainer:
             kwargs |= {"losses": losses}
         methods = {name: self._counted(name) for name in ("send", "recv", "allreduce")}
         counting = mock.patch.multiple(dist.ProcessGroup, **methods)
-        with counting, context(), torch.set_grad_enabled(train):
+        with counting, self._counting_traces(), context(), torch.set_grad_enabled(train):
             (self.schedule.step if train else self.schedule.eval)(*args, **kwargs)
         self.counts["extra_forwards"] -= self.microbatches * len(self.mine)
         return [loss.detach() for loss in losses]
+
+    @contextmanager
+    def _counting_traces(self):
+        start = Tracer.start
+
+        traced = []
+        with mock.patch.object(Tracer, "start", lambda *args: traced.append(start(*args))):
+            yield
+        # Only now, since the stages' keys see the counts through their hooks.
+        self.counts["traces"] += len(traced)
 
     def _counted(self, name):
         method = getattr(dist.ProcessGroup, name)
@@ -119,7 +131,8 @@ class Trainer:
             value = part(inputs, index)
             for i, module in enumerate(self.reference):
                 if i and (i in self.mine) != (i - 1 in self.mine):
-                    needed = sum(1 + tensor.requires_grad for tensor in as_tuple(value))
+                    tensors = [t for t in tree_leaves(value) if isinstance(t, torch.Tensor)]
+                    needed = sum(1 + tensor.requires_grad for tensor in tensors if tensor.numel())
                     self.counts["extra_messages"] -= needed
                 value = module(*as_tuple(value), **{k: part(v, index) for k, v in kwargs.items()})
             loss = self.loss(value, part(target, index))
@@ -134,8 +147,8 @@ class Trainer:
 
 
 def _counter(counts):
-    def count(_module, args):
-        counts["traces" if is_fake(args[0]) else "extra_forwards"] += 1
+    def count(_module, _args):
+        counts["extra_forwards"] += 1
 
     return torch.compiler.disable(count)
 
@@ -156,6 +169,15 @@ def assert_no_round(outcomes):
     for outcome in outcomes:
         assert outcome.value["extra_messages"] == 0, outcome.log
         assert outcome.value["extra_forwards"] == 0, outcome.log
+
+
+def records(folder, rank):
+    return [json.loads(line) for line in (folder / f"rank{rank}.jsonl").read_text().splitlines()]
+
+
+def boundaries(folder, field, rank=0):
+    """A field of the rank's first boundary, for each step that it has reported."""
+    return [record["boundaries"][0][field] for record in records(folder, rank)]
 
 
 def traces(outcomes):

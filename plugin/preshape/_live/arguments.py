@@ -68,7 +68,10 @@ class Arguments:
         self.integers: dict[str, TensorType] = {}
         # The other arguments.
         self.context = ""
-        self.map(self._note)
+        for index, value in enumerate(args):
+            _visit(value, f"arg{index}", self._note)
+        for name in sorted(kwargs):
+            _visit(kwargs[name], name, self._note)
 
     def _note(self, name: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.dtype in DTYPE_NUMBERS and not value.is_nested:
@@ -81,8 +84,5 @@ class Arguments:
 
     def map(self, leaf: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments with each leaf replaced by `leaf(name, value)`."""
-        args = tuple([_visit(value, f"arg{i}", leaf) for i, value in enumerate(self.args)])
-        if not self.kwargs:
-            return args, {}
-        mapped = {name: _visit(self.kwargs[name], name, leaf) for name in sorted(self.kwargs)}
-        return args, {name: mapped[name] for name in self.kwargs}
+        args = tuple(_visit(value, f"arg{i}", leaf) for i, value in enumerate(self.args))
+        return args, {name: _visit(value, name, leaf) for name, value in self.kwargs.items()}

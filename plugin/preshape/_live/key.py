@@ -39,14 +39,12 @@ def _attributes(module: nn.Module) -> list[str]:
     return sorted(name for name in names if not name.startswith("__composable_api"))
 
 
-def surroundings(device: torch.device) -> dict[str, str]:
-    kinds = sorted({device.type, "cpu"} - {"meta"})
+def surroundings(device: torch.device) -> dict[str, Any]:
+    kinds = ("cpu",) if device.type in ("cpu", "meta") else ("cpu", device.type)
     return {
-        "autocast": str(
-            [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
-        ),
-        "gradient mode": str(torch.is_grad_enabled()),
-        "default dtype": str(torch.get_default_dtype()),
+        "autocast": tuple([torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]),
+        "gradient mode": torch.is_grad_enabled(),
+        "default dtype": torch.get_default_dtype(),
     }
 
 
@@ -82,7 +80,7 @@ class StageKey:
             ),
         )
         if state not in self._keys:
-            parts = self._parts(modules) | context
+            parts = self._parts(modules) | {name: str(value) for name, value in context.items()}
             parts["mode"] = f"{training}{[item.training for item in modules]}"
             label = f"{self._place} ({type(parallel.unwrap(module)).__name__})"
             self._keys[state] = {

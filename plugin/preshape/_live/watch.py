@@ -115,6 +115,10 @@ def _view(value: Any) -> list[Any]:
     return [_hidden_state(value), *gc.get_referents(value)]
 
 
+def _members(owner: Any) -> list[Any]:
+    return [value for name, value in list(vars(owner).items()) if not name.startswith("__")]
+
+
 class Watch:
     """Follows references, and the globals that the user's code names. Unless it is `following()`, a
     library's globals are not watched."""
@@ -235,6 +239,8 @@ class Watch:
             self._pending.append((name, kind.__getattribute__(value, "__dict__")))
         self._pending.append((name, kind))
         parts = self._watch(value, name, functools.partial(_view, value))
+        if kind is types.CellType:  # It may hold a name for getattr.
+            self._names.update(part for part in parts if type(part) is str)
         if not issubclass(kind, dict):
             return self._pending.extend((name, part) for part in parts)
         for key, part in zip(parts[::2], parts[1::2], strict=True):
@@ -265,8 +271,9 @@ class Watch:
     def _add_namespace(self, owner: Any) -> None:
         for base in owner.__mro__ if isinstance(owner, type) else (owner,):
             home = base.__module__ if isinstance(base, type) else vars(base).get("__name__")
-            if not is_platform(home) and not is_library(home):
-                self._scopes.setdefault(id(base), (base, f"{base.__name__}.", set()))
+            if not is_platform(home) and not is_library(home) and id(base) not in self._scopes:
+                self._scopes[id(base)] = base, f"{base.__name__}.", set()
+                self._watch(None, base.__name__, functools.partial(_members, base))
 
     def _add_slots(self, scope: Any, prefix: str, done: set[str], names: set[str]) -> None:
         new = sorted(

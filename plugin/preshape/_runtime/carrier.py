@@ -25,6 +25,7 @@ _WRAPPED = (
     "backward_one_chunk",
     "backward_weight_one_chunk",
 )
+_REPLACED = (*CARRIED, *_WRAPPED)
 _FLAT = Flat(())
 
 
@@ -52,6 +53,7 @@ class Carrier:
         # By microbatch: the types of the tensors that came and went.
         self._inputs: dict[int, Sequence[TensorType]] = {}
         self._outputs: dict[int, Sequence[TensorType]] = {}
+        self._alike: Sequence[TensorType] | None = None
         self._buffers: dict[tuple[int, int], list[torch.Tensor]] = {}
         self._posted_gradients: dict[int, Sequence[TensorType]] = {}
         # The transfers of outputs that do not travel as they are.
@@ -66,8 +68,7 @@ class Carrier:
     def install(self, microbatches: int, patches: Patches) -> None:
         stage = self._stage
         self._own = {name: getattr(stage, name) for name in (*_WRAPPED, "get_fwd_send_ops")}
-        for name in (*CARRIED, *_WRAPPED):
-            patches.set(stage, name, getattr(self, name))
+        patches.update(stage, {name: getattr(self, name) for name in _REPLACED})
         targets = [] if self._downstream is None else [self._index + 1]
         patches.set(stage, "act_send_info", defaultdict(targets.copy))
         patches.set(stage, "chunks", microbatches)
@@ -76,7 +77,9 @@ class Carrier:
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if self._upstream is None:
             return []
-        kinds = self._machine.receives((self._index, FORWARD, fwd_chunk_id), self._perform)
+        if (kinds := self._alike) is None:
+            alike, kinds = self._machine.receives((self._index, FORWARD, fwd_chunk_id), self._perform)
+            self._alike = kinds if alike else None
         self._inputs[fwd_chunk_id] = kinds
         buffers = self._buffers[FORWARD, fwd_chunk_id] = self._upstream.buffers(kinds)
         return self._upstream.receives(buffers)
@@ -111,7 +114,7 @@ class Carrier:
         if not self._is_last:
             self._returned = result, _flattened(result)
             return tuple(getattr(self._returned[1], "tensors", ()))
-        if all(isinstance(item, torch.Tensor) for item in arguments_of(result)):
+        if type(result) is torch.Tensor or all(isinstance(x, torch.Tensor) for x in arguments_of(result)):
             return result
         self._returned = result, _FLAT
         return tuple(item for item in tree_leaves(result) if isinstance(item, torch.Tensor))
@@ -152,8 +155,11 @@ class Carrier:
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self._downstream is None or not self._training:
             return []
-        kinds = self._machine.receives((self._index, BACKWARD, bwd_chunk_id), self._perform)
-        self._posted_gradients[bwd_chunk_id] = kinds
+        # A plain tensor's gradient has its type, so the machine has nothing to decide.
+        kinds = [kind for kind in self._outputs[bwd_chunk_id] if kind.gradient]
+        if any(kind.sharding for kind in kinds):
+            _, kinds = self._machine.receives((self._index, BACKWARD, bwd_chunk_id), self._perform)
+            self._posted_gradients[bwd_chunk_id] = kinds
         buffers = self._buffers[BACKWARD, bwd_chunk_id] = self._downstream.buffers(kinds)
         return self._downstream.receives(buffers)
 
@@ -162,8 +168,8 @@ class Carrier:
 
     def _retrieve_recv_grads(self, bwd_chunk_id: int) -> tuple[torch.Tensor | None, ...]:
         tensors = self._buffers.pop((BACKWARD, bwd_chunk_id))
-        kinds = self._posted_gradients.pop(bwd_chunk_id, ())
-        if self._downstream is not None and any(kind.sharding for kind in kinds):
+        if self._downstream is not None and bwd_chunk_id in self._posted_gradients:
+            kinds = self._posted_gradients.pop(bwd_chunk_id)
             hop = self._index, BACKWARD, bwd_chunk_id
             if (crossing := self._machine.arrival(hop, self._perform)) is not None:
                 tensors = self._downstream.unpack(hop, tensors, crossing)
@@ -189,7 +195,6 @@ class Carrier:
         if self._upstream is None or not self._training:
             return []
         gradients: Sequence[torch.Tensor] = self.get_local_bwd_output(bwd_chunk_id)
-        # A plain tensor's gradient has its type, so the machine has nothing to decide.
         if any(kind.sharding and kind.gradient for kind in self._inputs[bwd_chunk_id]):
             hop: Hop = self._index, BACKWARD, bwd_chunk_id
             gradients = [nameable(gradient) for gradient in gradients]

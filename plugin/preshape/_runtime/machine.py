@@ -161,8 +161,10 @@ class Machine:
         call("machine_step", self._handle, request)
         return next(self._reach([_READY], perform)) == 1
 
-    def receives(self, hop: Hop, perform: Perform) -> list[TensorType]:
-        return words.read_tensors(self._reach([_RECEIVES, *hop], perform))
+    def receives(self, hop: Hop, perform: Perform) -> tuple[bool, list[TensorType]]:
+        """Whether the answer holds for all the step's microbatches, and what to post."""
+        reply = self._reach([_RECEIVES, *hop], perform)
+        return next(reply) == 1, words.read_tensors(reply)
 
     def arrival(self, hop: Hop, perform: Perform) -> Crossing | None:
         """None if the receives hold just what they were posted for."""

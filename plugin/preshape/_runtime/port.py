@@ -16,6 +16,20 @@ from .machine import Crossing, Hop, Machine, Route
 from .topology import global_rank
 
 
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def _operation_fields(function: Any, peer: int, group: Any) -> dict[str, Any]:
+    return vars(dist.P2POp(function, _NOTHING, peer, group))
+
+
+def _operation(fields: dict[str, Any], tensor: torch.Tensor) -> dist.P2POp:
+    """A copy, which spares each microbatch the constructor's checks and look-ups."""
+    operation = object.__new__(dist.P2POp)
+    vars(operation).update(fields, tensor=tensor)
+    return operation
+
+
 class Port:
     def __init__(
         self,
@@ -28,15 +42,17 @@ class Port:
     ) -> None:
         """`other` is the index of a neighbour on another rank."""
         self._machine, self._layouts, self._pool = machine, layouts, pool
-        self._device, self._peer = stage.device, global_rank(stage, other)
-        self._outward = adapter.link_group(stage, stage.stage_index, other)
-        self._inward = adapter.link_group(stage, other, stage.stage_index)
+        self._device, peer = stage.device, global_rank(stage, other)
+        outward = adapter.link_group(stage, stage.stage_index, other)
+        inward = adapter.link_group(stage, other, stage.stage_index)
+        self._send = _operation_fields(dist.isend, peer, outward)
+        self._receive = _operation_fields(dist.irecv, peer, inward)
 
     def sends(self, tensors: Sequence[torch.Tensor]) -> list[dist.P2POp]:
-        return [dist.P2POp(dist.isend, t, self._peer, self._outward) for t in tensors if t.numel()]
+        return [_operation(self._send, tensor) for tensor in tensors if tensor.numel()]
 
     def receives(self, tensors: Sequence[torch.Tensor]) -> list[dist.P2POp]:
-        return [dist.P2POp(dist.irecv, t, self._peer, self._inward) for t in tensors if t.numel()]
+        return [_operation(self._receive, tensor) for tensor in tensors if tensor.numel()]
 
     def buffers(self, kinds: Sequence[TensorType]) -> list[torch.Tensor]:
         return [self._pool.take(self._layouts.local_shape(kind), kind.dtype) for kind in kinds]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -44,6 +44,7 @@ def _sharding(number: int) -> Sharding:
     return Sharding(*(tuple(fields[name]) for name in Sharding._fields))
 
 
+@lru_cache(maxsize=256)
 def _tensor(kind: TensorType) -> tuple[int, ...]:
     shape, dtype, gradient, sharding = kind
     number = 0 if sharding is None else _sharding_number(sharding)
@@ -62,10 +63,14 @@ def payload(kinds: Sequence[TensorType], form: Flat) -> list[int]:
     return [*tensors(kinds), _number(form.nesting), len(values), *values]
 
 
+@lru_cache(maxsize=16)
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "big")
+
+
 def inputs(given: Arguments) -> list[int]:
     # Only a digest of the other arguments is kept, since they are the user's data.
-    text = given.context.encode(errors="replace")
-    context = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "big") if text else 0
+    context = _digest(given.context) if given.context else 0
     words = [context, len(given.integers), len(given.tensors) + len(given.integers)]
     for named in (given.tensors, given.integers):
         for name, kind in named.items():

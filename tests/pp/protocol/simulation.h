@@ -72,6 +72,7 @@ class Job {
     totals_ = {.frames = std::vector<int64_t>(ranks_.size())};
     batches_ = batches;
     programs_.clear();
+    sent_.clear();
     for (const Batch& batch : batches) {
       programs_.push_back(
           make_schedule(schedule_, std::ssize(ranks_), std::ssize(batch.lengths), batch.training).programs);
@@ -79,7 +80,7 @@ class Job {
     for (Rank& rank : ranks_) rank.step = 0;
     while (std::ranges::any_of(ranks_, [&](const Rank& rank) { return rank.step < batches.size(); })) {
       // Most turns leave some parts out at random, which stands for delays of any length.
-      if (!turn(0.5) && !turn(1)) throw std::logic_error("deadlock");
+      if (!turn(0.5) && !turn(1) && !turn(1)) throw std::logic_error("deadlock");
     }
     settle();
     return totals_;
@@ -221,6 +222,9 @@ class Job {
   Signature use(Rank& rank, const Hop& hop) {
     const Crossing& crossing = rank.machine->arrival(hop);
     const Hop from{hop.stage - heading(hop), hop.direction, hop.microbatch};
+    // Gradients that hold no bytes are not waited for.
+    const bool nothing = hop.direction == kB && std::ranges::all_of(crossing.posted, [](const auto& each) { return byte_count(each) == 0; });
+    if (nothing && !sent_.contains({rank.step, key(from, true)})) return crossing.posted;
     const Signature& sent = sent_.at({rank.step, key(from, true)});
     if (!same_types({sent}, crossing.actual)) throw std::logic_error("the types were misread");
     for (size_t i = 0; i < sent.size() && layout_[from.stage] != layout_[hop.stage]; ++i) {

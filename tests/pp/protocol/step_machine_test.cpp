@@ -201,13 +201,5 @@ TEST_F(StepMachineTest, ReadsEveryVersionOfTheCheckpointAndRefusesANewerOne) {
   EXPECT_ERROR(checkpoint_from_json(frozen("checkpoint_v2.json").set("version", 3)), "format version 3");
 }
 
-TEST_F(StepMachineTest, MakeFrozen) {
-    Job job("GPipe", 2, fresh());
-    job.model = {[](const Hop&, int64_t length) { return Signature{vector_of(2 * length)}; }, [](int64_t) { return std::nullopt; }};
-    job.run(steps({4, 7}));
-    job.catch_up();
-    write_file(PRESHAPE_TESTS_DIR "/pp/protocol/checkpoint_v2.json", to_json(job.machine(0).checkpoint()).dump() + "\n");
-}
-
 }  // namespace
 }  // namespace preshape::simulation

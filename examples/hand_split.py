@@ -66,12 +66,16 @@ def microbatches(
         raise SystemExit("the text has no paragraph of more than 8 tokens")
     for group in zip(*[itertools.cycle(rows)] * args.microbatch_size, strict=False):
         length = args.max_length + 1 if args.pad else max(map(len, group))
-        tokens = torch.stack([nn.functional.pad(r, (0, length - len(r)), value=IGNORED) for r in group])
+        tokens = torch.stack(
+            [nn.functional.pad(r, (0, length - len(r)), value=IGNORED) for r in group]
+        )
         yield tokens[:, :-1].clamp(min=0), tokens[:, 1:]
 
 
 def next_token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED)
+    return nn.functional.cross_entropy(
+        logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED
+    )
 
 
 def train(args: argparse.Namespace, device: torch.device) -> Iterator[tuple[float | None, int]]:

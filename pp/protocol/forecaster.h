@@ -51,7 +51,8 @@ class Forecaster {
   std::string priming_obstacle(const Prediction& received) const;
   /// Whether the outputs' sizes are known not to follow from the inputs'.
   bool varies(int64_t microbatch) const {
- return current_ && current_->predictor.varies(inputs_.at(microbatch)); }
+    return current_ && current_->predictor.varies(inputs_.at(microbatch));
+  }
   const StageStep& step() const { return step_; }
   const StageInputs& given(int64_t microbatch) const;
   /// Why this step's outputs were not in the cache; empty if they were.

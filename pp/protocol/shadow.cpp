@@ -23,7 +23,8 @@ std::string Shadow::stock_obstacle(const Forecaster& stage, const Forecast& outp
   for (BoundTensor& tensor : fixed.tensors) tensor.gradient = true;
   for (int64_t m = 0; m < std::ssize(outputs.microbatches); ++m) {
     const Prediction& each = outputs.microbatches[m];
-    if (each.state == BoundaryState::kBounded || stage.varies(m)) return cat("the size of ", where, " varies");
+    if (each.state == BoundaryState::kBounded || stage.varies(m))
+      return cat("the size of ", where, " varies");
     if (!each.payload.nesting.empty()) return cat(where, " carries more than tensors");
     // PyTorch keeps the shapes of a DTensor's shards, which a forecast does not have.
     const auto sharded = [](const BoundTensor& tensor) { return tensor.sharding.has_value(); };

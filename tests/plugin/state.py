@@ -85,12 +85,16 @@ def container(make, module):
 
 def tensor_hook(module):
     weight = module.map.weight
-    return (lambda: len(weight._backward_hooks or ())), (lambda: weight.register_hook(lambda g: g * 0.9))
+    return (lambda: len(weight._backward_hooks or ())), (
+        lambda: weight.register_hook(lambda g: g * 0.9)
+    )
 
 
 def module_hook(module):
     inner = kept(module, nn.Identity())
-    return (lambda: len(inner._forward_hooks)), (lambda: inner.register_forward_hook(lambda *_: None))
+    return (lambda: len(inner._forward_hooks)), (
+        lambda: inner.register_forward_hook(lambda *_: None)
+    )
 
 
 def nested(module):

@@ -258,7 +258,9 @@ def beyond_stock(function, lengths):
         (filters, (40, 40), [False, False]),
     ],
 )
-def test_shadow_runs_the_steps_that_stock_cannot_and_says_so(tmp_path, function, lengths, stock_runs):
+def test_shadow_runs_the_steps_that_stock_cannot_and_says_so(
+    tmp_path, function, lengths, stock_runs
+):
     outcomes = run(3, beyond_stock, function, lengths, PRESHAPE="shadow", PRESHAPE_REPORT=tmp_path)
     assert logs(outcomes).count("stock PyTorch cannot run this step") == 1
     assert [not record["shadow"]["stock_obstacle"] for record in records(tmp_path, 1)] == stock_runs

@@ -15,7 +15,16 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.checkpoint import checkpoint
 
 from tests.plugin.ranks import launch, logs, run
-from tests.plugin.trainer import WIDTH, Layer, Trainer, assert_no_round, boundaries, data, layers, traces
+from tests.plugin.trainer import (
+    WIDTH,
+    Layer,
+    Trainer,
+    assert_no_round,
+    boundaries,
+    data,
+    layers,
+    traces,
+)
 
 TABLES = {}
 

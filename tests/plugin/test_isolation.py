@@ -74,7 +74,10 @@ def meddles(folder):
                 pass
 
     counts = train(attempt_all)
-    assert {path.name: path.read_text() for path in folder.iterdir()} == {"data": "abcdef", "log": ""}
+    assert {path.name: path.read_text() for path in folder.iterdir()} == {
+        "data": "abcdef",
+        "log": "",
+    }
     assert (os.read(reader, 3), shared.value) == (b"abc", 5)
     for quiet in (partial(ours.recv, 1), server.accept):
         ours.setblocking(False)
@@ -205,7 +208,9 @@ def effects():
         return x * next(layer.source)
 
     state = {"calls": 0, "source": iter(range(9))}
-    return [traced(each, effects=True, **state)["effects"] for each in (None, counts, drifts, reads)]
+    return [
+        traced(each, effects=True, **state)["effects"] for each in (None, counts, drifts, reads)
+    ]
 
 
 def test_a_trace_names_the_state_that_the_forward_changes():

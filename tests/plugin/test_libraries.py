@@ -61,7 +61,9 @@ def quantisation_aware():
     activations = IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
     # These scales are found in the first forward, and kept.
     weights = IntxFakeQuantizeConfig(torch.int4, group_size=32, is_dynamic=False)
-    quantize_(module, QATConfig(activation_config=activations, weight_config=weights, step="prepare"))
+    quantize_(
+        module, QATConfig(activation_config=activations, weight_config=weights, step="prepare")
+    )
     return module
 
 

@@ -27,7 +27,10 @@ def retried(schedule, stages, fixed):
     for length in (5, 5, 5 if fixed else 3):
         if 0 in trainer.mine:
             hook = trainer.modules[0].map.register_forward_hook(lambda *_: 1 / 0)
-            with torch.random.fork_rng(), pytest.raises(RuntimeError, match="failed to run forward"):
+            with (
+                torch.random.fork_rng(),
+                pytest.raises(RuntimeError, match="failed to run forward"),
+            ):
                 trainer.run(data(8, 5))
             hook.remove()
         trainer.step(data(8, length))
@@ -87,7 +90,11 @@ def copied(how, ranks):
     schedule = plain_schedule()
     expected = gradient_after_a_step(schedule, 5)
     if dist.get_rank() in ranks:
-        schedule = pickle.loads(pickle.dumps(schedule)) if how == "pickle" else getattr(copy, how)(schedule)
+        schedule = (
+            pickle.loads(pickle.dumps(schedule))
+            if how == "pickle"
+            else getattr(copy, how)(schedule)
+        )
     gradient_after_a_step(schedule, 9)
     torch.testing.assert_close(gradient_after_a_step(schedule, 5), expected)
     return pickle.dumps(schedule), expected.tolist()
@@ -149,7 +156,9 @@ def host_store(pipe):
 
 def with_a_store_that_freezes(port, pid, steps_before):
     store, rank = dist.TCPStore("127.0.0.1", port), int(os.environ["RANK"])
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=4))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=4)
+    )
     preshape.enable()
     trainer = Trainer(layers(None, None))
     for _ in range(steps_before):

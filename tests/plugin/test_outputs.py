@@ -47,7 +47,9 @@ OUTPUTS = {
     "a number from values": (lambda h: (h, h.sum().item()), lambda h, total: h * total),
     "nested": (
         lambda h: ({"a": (h, [h.cos(), None]), 3: {}}, h.shape, h.dtype),
-        lambda d, shape, dtype: (d["a"][0] * d["a"][1][0]).view(of_type(torch.Size, shape)).to(dtype),
+        lambda d, shape, dtype: (
+            (d["a"][0] * d["a"][1][0]).view(of_type(torch.Size, shape)).to(dtype)
+        ),
     ),
     "dictionary": (lambda h: collections.OrderedDict(h=h), lambda d: d.popitem(last=False)[1]),
     "named tuple": (lambda h: Pair(h, 2), lambda p: of_type(Pair, p).hidden * p.scale),
@@ -123,7 +125,9 @@ def nested(depth):
 
 
 BAD = {
-    "output 1['cache'] is a SimpleNamespace, which cannot cross": lambda: {"cache": SimpleNamespace()},
+    "output 1['cache'] is a SimpleNamespace, which cannot cross": lambda: {
+        "cache": SimpleNamespace()
+    },
     "output 1 is a fake or meta tensor": lambda: torch.empty(2, device="meta"),
     "output 1 is not a dense tensor": lambda: torch.eye(2).to_sparse(),
     "the limit is 1048576": lambda: "x" * 2**20,

@@ -22,7 +22,9 @@ def jobs(seed):
     def habits():
         first_only = draw.random() < 0.7
         count = draw.randint(1, 2)
-        return [(draw.choice(kinds), draw.choice(kinds) if first_only else None) for _ in range(count)]
+        return [
+            (draw.choice(kinds), draw.choice(kinds) if first_only else None) for _ in range(count)
+        ]
 
     return [([habits(), habits()], draw.random() < 0.5) for _ in range(JOBS)]
 

@@ -113,7 +113,9 @@ def decode():
         for _ in range(10):
             with torch.no_grad():
                 hidden = schedule.step(*[text[-1]][rank:], cache=cache)
-                token = lm.lm_head(hidden[:, -1:]).argmax(-1) if rank == 2 else prompt[:, :1].clone()
+                token = (
+                    lm.lm_head(hidden[:, -1:]).argmax(-1) if rank == 2 else prompt[:, :1].clone()
+                )
             dist.broadcast(token, 2)
             text.append(token)
         options = {"attention_mask": torch.ones_like(prompt), "eos_token_id": None}

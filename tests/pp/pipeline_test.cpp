@@ -31,8 +31,9 @@ void train(Group& group, Stage stage, const Settings& settings = kOn) {
 }
 
 /// Accumulates gradients over steps of changing shapes, with an evaluation after each.
-void expect_one_process_results(Group& group, Schedule schedule, const Settings& settings,
- const std::function<void(Stage&)>& change = [](Stage&) {}) {
+void expect_one_process_results(
+    Group& group, Schedule schedule, const Settings& settings,
+    const std::function<void(Stage&)>& change = [](Stage&) {}) {
   const c10::Device device = group.transport().device();
   toy::Reference reference(group.size(), device);
   std::ranges::for_each(reference.stages, change);
@@ -55,8 +56,9 @@ void expect_one_process_results(Group& group, Schedule schedule, const Settings&
       }
     }
     for (const auto& [name, parameter] : stage.parameters) {
-      const at::Tensor expected = stage.plan ? reference.gradient(group.rank(), name)
-                                             : reference.stages[group.rank()].parameters[name].grad();
+      const at::Tensor expected = stage.plan
+                                      ? reference.gradient(group.rank(), name)
+                                      : reference.stages[group.rank()].parameters[name].grad();
       EXPECT_TRUE(parameter.grad().allclose(expected, 1e-10)) << name;
     }
   }
@@ -98,7 +100,8 @@ void add_selection(Stage& stage) {
 
 TEST_P(Training, StagesWithNoPlanAndSizesThatDependOnValuesNeedNoRound) {
   const auto body = [](Group& group) {
-    const auto folder = std::filesystem::temp_directory_path() / cat("preshape-learnt-", ::getpid());
+    const auto folder =
+        std::filesystem::temp_directory_path() / cat("preshape-learnt-", ::getpid());
     for (const Schedule schedule : {Schedule::kGPipe, Schedule::k1F1B}) {
       expect_one_process_results(group, schedule, {.activation = Activation::kOn, .report = folder},
                                  add_selection);

@@ -80,6 +80,13 @@ def test_table_trace_and_picture():
     assert {"<a&b>", "rank 1", "preshape, warm cache: first step in 2.00 s"} <= texts
 
 
+def test_a_trainer_that_stock_cannot_run_is_timed_without_it():
+    script = "import os; assert os.environ['PRESHAPE'] == '1'" + TRAINER
+    result = timed("--runs", "1", script=script)
+    assert "first step - 4.00 s 2.00 s" in " ".join(result.stdout.split())
+    assert result.returncode == 0 and "stock PyTorch cannot run this trainer" in result.stderr
+
+
 def test_a_fallback_is_pointed_out():
     assert "1 of 1 warm runs fell back" in timed("--runs", "1", mode="fallback").stderr
 

@@ -55,7 +55,10 @@ def deepspeed(changing: bool) -> tuple[float, float]:
     module = library.PipelineModule(
         layers, 2, loss_fn=loss_of, partition_method="uniform", dynamic_shape=changing
     )
-    settings = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": TINY.microbatches}
+    settings = {
+        "train_micro_batch_size_per_gpu": 2,
+        "gradient_accumulation_steps": TINY.microbatches,
+    }
     optimizer = torch.optim.SGD(module.parameters(), 0.0)
     engine = library.initialize(model=module, optimizer=optimizer, config=settings)[0]
     return timed(lambda batch: engine.train_batch(itertools.repeat((batch, batch))), changing)

@@ -37,7 +37,8 @@ class Child:
         self._pipe, theirs = os.pipe()
         try:
             with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # About threads; see above.
+                # Python warns of other threads' locks, which _is_stalled deals with.
+                warnings.simplefilter("ignore", DeprecationWarning)
                 self._pid = os.fork()
             if self._pid == 0:
                 _serve(function, self._parent, theirs)

@@ -42,7 +42,9 @@ def _attributes(module: nn.Module) -> list[str]:
 def surroundings(device: torch.device) -> dict[str, Any]:
     kinds = ("cpu",) if device.type in ("cpu", "meta") else ("cpu", device.type)
     return {
-        "autocast": tuple([torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]),
+        "autocast": tuple(
+            [torch.is_autocast_enabled(k) and torch.get_autocast_dtype(k) for k in kinds]
+        ),
         "gradient mode": torch.is_grad_enabled(),
         "default dtype": torch.get_default_dtype(),
     }

@@ -78,7 +78,9 @@ class Carrier:
         if self._upstream is None:
             return []
         if (kinds := self._alike) is None:
-            alike, kinds = self._machine.receives((self._index, FORWARD, fwd_chunk_id), self._perform)
+            alike, kinds = self._machine.receives(
+                (self._index, FORWARD, fwd_chunk_id), self._perform
+            )
             self._alike = kinds if alike else None
         self._inputs[fwd_chunk_id] = kinds
         buffers = self._buffers[FORWARD, fwd_chunk_id] = self._upstream.buffers(kinds)
@@ -114,7 +116,9 @@ class Carrier:
         if not self._is_last:
             self._returned = result, _flattened(result)
             return tuple(getattr(self._returned[1], "tensors", ()))
-        if type(result) is torch.Tensor or all(isinstance(x, torch.Tensor) for x in arguments_of(result)):
+        if type(result) is torch.Tensor or all(
+            isinstance(x, torch.Tensor) for x in arguments_of(result)
+        ):
             return result
         self._returned = result, _FLAT
         return tuple(item for item in tree_leaves(result) if isinstance(item, torch.Tensor))

@@ -15,7 +15,6 @@ from .buffers import BufferPool
 from .machine import Crossing, Hop, Machine, Route
 from .topology import global_rank
 
-
 _NOTHING = torch.empty(0, device="cpu")
 
 

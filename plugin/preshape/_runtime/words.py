@@ -65,7 +65,9 @@ def payload(kinds: Sequence[TensorType], form: Flat) -> list[int]:
 
 @lru_cache(maxsize=16)
 def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "big")
+    return int.from_bytes(
+        hashlib.blake2b(text.encode(errors="replace"), digest_size=7).digest(), "big"
+    )
 
 
 def inputs(given: Arguments) -> list[int]:

@@ -32,7 +32,7 @@ TEST_F(ReportTest, RecordsComeBackByRankAndThenAsWritten) {
                         1,
                         {{"probe", 1.8e9, 0.125}},
                         ShadowRecord{true, 0.5, "it varies"},
-{{3, BoundaryState::kLearnt, 4, 2, 1}}};
+                        {{3, BoundaryState::kLearnt, 4, 2, 1}}};
   for (const StepRecord& record : {full, StepRecord{2, 1}, StepRecord{2, 2}}) {
     append_report(folder, record);
   }

@@ -30,7 +30,7 @@ struct Schedule {
 };
 
 inline const std::vector<std::string> kScheduleNames = {
-    "GPipe",     "1F1B",      "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble",
+    "GPipe",         "1F1B",     "Interleaved1F1B", "LoopedBFS", "InterleavedZeroBubble",
     "ZBVZeroBubble", "DualPipeV"};
 
 constexpr Direction kF = Direction::kForward;
@@ -126,7 +126,8 @@ inline Schedule multiple(const std::string& name, int64_t ranks, int64_t count, 
   return schedule;
 }
 
-inline Schedule make_schedule(const std::string& name, int64_t ranks, int64_t count, bool training) {
+inline Schedule make_schedule(const std::string& name, int64_t ranks, int64_t count,
+                              bool training) {
   if (name != "GPipe" && name != "1F1B") return multiple(name, ranks, count, training);
   Schedule schedule;
   for (int64_t rank = 0; rank < ranks; ++rank) {

@@ -75,10 +75,12 @@ class Job {
     sent_.clear();
     for (const Batch& batch : batches) {
       programs_.push_back(
-          make_schedule(schedule_, std::ssize(ranks_), std::ssize(batch.lengths), batch.training).programs);
+          make_schedule(schedule_, std::ssize(ranks_), std::ssize(batch.lengths), batch.training)
+              .programs);
     }
     for (Rank& rank : ranks_) rank.step = 0;
-    while (std::ranges::any_of(ranks_, [&](const Rank& rank) { return rank.step < batches.size(); })) {
+    while (
+        std::ranges::any_of(ranks_, [&](const Rank& rank) { return rank.step < batches.size(); })) {
       // Most turns leave some parts out at random, which stands for delays of any length.
       if (!turn(0.5) && !turn(1) && !turn(1)) throw std::logic_error("deadlock");
     }
@@ -116,7 +118,9 @@ class Job {
     std::map<std::pair<int64_t, int64_t>, Signature> inputs;
   };
 
-  static Key key(const Hop& hop, bool send) { return {hop.stage, hop.direction, hop.microbatch, send}; }
+  static Key key(const Hop& hop, bool send) {
+    return {hop.stage, hop.direction, hop.microbatch, send};
+  }
   static int64_t heading(const Hop& hop) { return hop.direction == kF ? 1 : -1; }
   bool exists(int64_t stage) const { return stage >= 0 && stage < std::ssize(layout_); }
   bool chance(double odds) { return std::bernoulli_distribution(odds)(random_); }
@@ -181,10 +185,12 @@ class Job {
     const std::optional<int64_t> added = model.trace(request.stage);
     if (!added) return stage.trace_failed("it branches", false);
     Json::Array inputs;
-    for (const BoundTensor& each : request.call.tensors) inputs.push_back(Json::array_of(each.shape));
+    for (const BoundTensor& each : request.call.tensors)
+      inputs.push_back(Json::array_of(each.shape));
     const bool symbolic = !request.symbolic[0].empty();
     if (symbolic) inputs[0] = Json::Array{"n"};
-    BoundTensor output = vector_of(request.call.tensors[0].shape[0] + *added, batches_[rank.step].training);
+    BoundTensor output =
+        vector_of(request.call.tensors[0].shape[0] + *added, batches_[rank.step].training);
     Json type = to_json(output);
     if (symbolic) type.set("shape", Json::Array{cat("n + ", *added)});
     stage.traced(Json::parse(R"({"ranges":{"n":[2,null]},"conditions":[]})")
@@ -197,7 +203,8 @@ class Job {
       if (std::holds_alternative<action::Wait>(*action)) return false;
       if (const auto* trace = std::get_if<action::Trace>(&*action)) answer(rank, trace->request);
       if (const auto* describe = std::get_if<action::Describe>(&*action)) {
-        rank.machine->stage(describe->stage).described(CacheKey{cat("stage ", describe->stage)}, "");
+        rank.machine->stage(describe->stage)
+            .described(CacheKey{cat("stage ", describe->stage)}, "");
       }
     }
     return true;
@@ -223,7 +230,10 @@ class Job {
     const Crossing& crossing = rank.machine->arrival(hop);
     const Hop from{hop.stage - heading(hop), hop.direction, hop.microbatch};
     // Gradients that hold no bytes are not waited for.
-    const bool nothing = hop.direction == kB && std::ranges::all_of(crossing.posted, [](const auto& each) { return byte_count(each) == 0; });
+    const bool nothing =
+        hop.direction == kB && std::ranges::all_of(crossing.posted, [](const auto& each) {
+          return byte_count(each) == 0;
+        });
     if (nothing && !sent_.contains({rank.step, key(from, true)})) return crossing.posted;
     const Signature& sent = sent_.at({rank.step, key(from, true)});
     if (!same_types({sent}, crossing.actual)) throw std::logic_error("the types were misread");
@@ -232,7 +242,8 @@ class Job {
       const std::string found = crossing.routes[i] == Route::kParcel
                                     ? rank.machine->take_parcel(hop)
                                     : *rank.messages.at(key(hop, false)).at(i)->contents;
-      if (found != name(rank.step, from, i, sent[i])) throw std::logic_error("wrong tensor: " + found);
+      if (found != name(rank.step, from, i, sent[i]))
+        throw std::logic_error("wrong tensor: " + found);
     }
     return sent;
   }
@@ -241,7 +252,8 @@ class Job {
     const Crossing& crossing = rank.machine->send(hop, {tensors});
     sent_[{rank.step, key(hop, true)}] = tensors;
     const int64_t peer = layout_[hop.stage + heading(hop)];
-    for (size_t i = 0; i < std::max(tensors.size(), crossing.posted.size()) && peer != layout_[hop.stage]; ++i) {
+    for (size_t i = 0;
+         i < std::max(tensors.size(), crossing.posted.size()) && peer != layout_[hop.stage]; ++i) {
       std::string contents = i < tensors.size() ? name(rank.step, hop, i, tensors[i]) : "padding";
       if (i < tensors.size() && crossing.routes[i] == Route::kParcel) {
         ++totals_.parcels;
@@ -265,12 +277,14 @@ class Job {
     const bool receives = exists(hop.stage - heading(hop));
     if (receives && !reach(rank, Goal::kArrival, hop)) return false;
     const Batch& batch = batches_[rank.step];
-    const Signature received = receives ? use(rank, hop) : Signature{vector_of(batch.lengths[hop.microbatch])};
+    const Signature received =
+        receives ? use(rank, hop) : Signature{vector_of(batch.lengths[hop.microbatch])};
     Signature& inputs = rank.inputs[{hop.stage, hop.microbatch}];
     if (hop.direction == kF) inputs = received;
     if (!exists(hop.stage + heading(hop))) return true;
     Signature outputs = hop.direction == kF ? model.forward(hop, received.at(0).shape[0]) : inputs;
-    if (hop.direction == kB) std::erase_if(outputs, [](const auto& each) { return !each.gradient; });
+    if (hop.direction == kB)
+      std::erase_if(outputs, [](const auto& each) { return !each.gradient; });
     for (BoundTensor& each : outputs) {
       each.gradient = each.gradient && batch.training;
       if (hop.direction == kB && each.sharding) each.sharding->placements = {model.placement()};
@@ -288,8 +302,9 @@ class Job {
       auto& messages = rank.messages[key(hop, send)];
       for (const BoundTensor& tensor : send ? Signature() : rank.machine->receives(hop)) {
         const int64_t bytes = byte_count(tensor);
-        messages.push_back(std::make_shared<Message>(Message{
-            false, layout_[hop.stage - heading(hop)], bytes, std::make_shared<std::string>(), bytes == 0}));
+        messages.push_back(
+            std::make_shared<Message>(Message{false, layout_[hop.stage - heading(hop)], bytes,
+                                              std::make_shared<std::string>(), bytes == 0}));
       }
       posted.insert(posted.end(), messages.begin(), messages.end());
     }
@@ -325,8 +340,9 @@ class Job {
       return std::ranges::all_of(rank.messages[key(each.hop, each.send)], &Message::done);
     };
     const bool done = operation.kind == Operation::Kind::kCompute ? compute(rank, operation.hop)
-                      : operation.kind == Operation::Kind::kPost  ? post(rank, operation.batch)
-                                                                  : std::ranges::all_of(operation.batch, arrived);
+                      : operation.kind == Operation::Kind::kPost
+                          ? post(rank, operation.batch)
+                          : std::ranges::all_of(operation.batch, arrived);
     rank.operation += done ? 1 : 0;
     return done || stuck();
   }

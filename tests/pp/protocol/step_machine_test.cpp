@@ -45,13 +45,16 @@ Model unruly(std::mt19937& random) {
     if (habit == 4 && draw(3) == 0) outputs[0].dtype = DType::kFloat64;
     if (habit == 4 && draw(3) == 0) outputs[0].gradient = false;
     if (habit == 4 && draw(3) == 0) outputs.push_back(vector_of(draw(5), false, DType::kInt64));
-    if (habit == 5) outputs[0] = {"", {length}, DType::kFloat32, true, true, {{{"tp"}, {2}, {"replicate"}}}};
+    if (habit == 5)
+      outputs[0] = {"", {length}, DType::kFloat32, true, true, {{{"tp"}, {2}, {"replicate"}}}};
     return outputs;
   };
   const auto trace = [=](int64_t stage) {
     return habits[stage] == 2 ? std::nullopt : std::optional(habits[stage] == 1 ? draw(4) : 1);
   };
-  const auto placement = [=] { return std::array{"replicate", "partial(sum)", "shard(0)"}[draw(3)]; };
+  const auto placement = [=] {
+    return std::array{"replicate", "partial(sum)", "shard(0)"}[draw(3)];
+  };
   return {forward, trace, placement};
 }
 
@@ -163,12 +166,14 @@ TEST_F(StepMachineTest, PromisedShapesNeedNoNotesOnceSeenAndAreHeldTo) {
     job.model = adding(1, traceable);
     EXPECT_GT(job.run(steps({5})).notes, 0);
     EXPECT_EQ(job.run(steps({5, 5})).notes, 0);
-    EXPECT_ERROR(job.run(steps({6})), "given [6] in microbatch 0, but PRESHAPE_FIXED_SHAPES promised [5]");
+    EXPECT_ERROR(job.run(steps({6})),
+                 "given [6] in microbatch 0, but PRESHAPE_FIXED_SHAPES promised [5]");
   }
   Job job("1F1B", 3, fresh());
   job.run(steps({4, 5}));
   EXPECT_EQ(job.run({{{9}, true, "", {{{{9}}}}}}).notes, 0);
-  EXPECT_ERROR(job.run({{{7}, true, "", {{{{6}}}}}}), "given [7] in microbatch 0, but bind() promised [6]");
+  EXPECT_ERROR(job.run({{{7}, true, "", {{{{6}}}}}}),
+               "given [7] in microbatch 0, but bind() promised [6]");
 }
 
 TEST_F(StepMachineTest, AGivenPlanNeedsNoNotesAndIsGuarded) {
@@ -179,9 +184,10 @@ TEST_F(StepMachineTest, AGivenPlanNeedsNoNotesAndIsGuarded) {
   const Totals totals = job.run(steps({8, 100}));
   EXPECT_EQ(totals.notes + totals.traces, 0);
   job.model = adding(2, true);
-  EXPECT_ERROR(job.run(steps({8})),
-               "boundary 0 (stage 0 to stage 1), tensor 0: the plan says float32 [9], but the stage "
-               "returned float32 [10]");
+  EXPECT_ERROR(
+      job.run(steps({8})),
+      "boundary 0 (stage 0 to stage 1), tensor 0: the plan says float32 [9], but the stage "
+      "returned float32 [10]");
 }
 
 Json frozen(const char* name) {
@@ -198,7 +204,8 @@ TEST_F(StepMachineTest, ReadsEveryVersionOfTheCheckpointAndRefusesANewerOne) {
   }
   EXPECT_EQ(to_json(checkpoint_from_json(frozen("checkpoint_v2.json"))).dump(),
             frozen("checkpoint_v2.json").dump());
-  EXPECT_ERROR(checkpoint_from_json(frozen("checkpoint_v2.json").set("version", 3)), "format version 3");
+  EXPECT_ERROR(checkpoint_from_json(frozen("checkpoint_v2.json").set("version", 3)),
+               "format version 3");
 }
 
 }  // namespace

@@ -110,7 +110,7 @@ Stage archive_stage(const std::filesystem::path& path, const Plan& plan, int ind
   for (const ValueId id : part.sent) results.push_back({id});
   if (index + 1 == std::ssize(parts)) results = model.graph.outputs;
 
-  Stage stage{.plan = plan};
+  Stage stage{.plan = plan, .repeatable = true};
   stage.forward =
       [program = Program(model.graph, part.nodes, results, {traced_device(model.graph), device}),
        weights = read_weights(archive, model, part, device, stage), part, first = index == 0,

@@ -20,6 +20,16 @@ StageInputs inputs_of(const Microbatch& microbatch) {
   return inputs;
 }
 
+/// Whether one more call than the trainer's is no news to the stage. The round skips the last.
+bool may_run(const Stage& stage, const Group& group) {
+  return stage.repeatable || group.rank() + 1 < group.size();
+}
+
+bool wants_priming(const Stage& stage, const Group& group, Priming policy) {
+  if (policy != Priming::kAuto) return policy == Priming::kAlways;
+  return (stage.slow_calls > 0 || !group.transport().device().is_cpu()) && may_run(stage, group);
+}
+
 }  // namespace
 
 Executor::Executor(Group& group, const Stage& stage, Schedule schedule, const Settings& settings)
@@ -30,6 +40,7 @@ Executor::Executor(Group& group, const Stage& stage, Schedule schedule, const Se
              .plan = stage.plan,
              .schedule = schedule == Schedule::kGPipe ? "GPipe" : "1F1B",
              .rigid_round = false,
+             .primes = wants_priming(stage, group, settings.prime),
              .timeout_seconds = group.timeout_seconds()} {
   std::optional<Plan>& plan = setup_.plan;
   try {
@@ -51,6 +62,8 @@ void Executor::perform(const Action& action) {
   } else if (std::holds_alternative<action::Describe>(action)) {
     machine_->stage(group_.rank())
         .described(key_, stage_.trace ? "" : "it has no plan; give it one, or set PRESHAPE_PLAN");
+  } else if (const auto* priming = std::get_if<action::Prime>(&action)) {
+    prime(*priming);
   } else if (const auto* trace = std::get_if<action::Trace>(&action)) {
     Forecaster& forecaster = machine_->stage(group_.rank());
     try {
@@ -59,6 +72,34 @@ void Executor::perform(const Action& action) {
       forecaster.trace_failed(message_of(error), dynamic_cast<const ValueDependent*>(&error));
     }
   }
+}
+
+void Executor::prime(const action::Prime& action) {
+  reads_ranges_ = std::ranges::any_of(action.cues, &Cue::reads_ranges);
+  const int calls = stage_.repeatable ? std::max(stage_.slow_calls, 1) : 1;
+  try {
+    for (const Rehearsal& each : action.rehearsals) {
+      for (int call = 0; call < calls; ++call) {
+        rehearse(stage_, each, batch_->at(each.microbatch).inputs, group_.transport().device());
+      }
+    }
+  } catch (const std::exception& error) {
+    log::warn(cat("stage ", group_.rank(), " could not be primed: ", message_of(error)));
+  }
+}
+
+void Executor::look_at(const Tensors& received, int64_t microbatch) {
+  if (microbatch != 0 || !std::exchange(reads_ranges_, false)) return;
+  const Signature types = signature_of(received);
+  std::vector<ValueRange> ranges(types.size());
+  for (size_t i = 0; i < types.size(); ++i) {
+    if (!holds_integers(types[i])) continue;
+    if (received[i].numel() == 0) return;
+    const at::Tensor values = received[i].to(at::kLong);
+    ranges[i] = {values.min().item<int64_t>(), values.max().item<int64_t>()};
+  }
+  if (std::ranges::any_of(types, holds_integers))
+    machine_->preparer(group_.rank()).saw_ranges(std::move(ranges));
 }
 
 bool Executor::reach(Goal goal, const Hop& hop, bool block) {
@@ -82,7 +123,11 @@ void Executor::begin(const std::vector<Microbatch>& batch, bool training, Record
   Step step{training, std::ssize(batch), {{.index = group_.rank()}}};
   StageStep& local = step.stages[0];
   for (const Microbatch& microbatch : batch) local.given.push_back(inputs_of(microbatch));
-  if (stage_.key && !setup_.plan && machine_->mode() != StepMode::kStock) {
+  local.warmth = warmth_;
+  local.slow_at_first = setup_.primes;
+  local.stock_probes = may_run(stage_, group_);
+  batch_ = &batch;
+  if (stage_.key && (!setup_.plan || setup_.primes) && machine_->mode() != StepMode::kStock) {
     key_ = stage_.key();
     key_->label = cat("stage ", group_.rank(), " of ", group_.size(), " (", key_->label, ')');
     local.condition = static_cast<int64_t>(std::hash<std::string>()(key_->id()));
@@ -121,6 +166,7 @@ void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Rec
   }
   if (known_.size() > kMaxKnown) known_.clear();
   probed_.clear();
+  const double began = seconds_now();
   for (size_t m = 0; m < batch.size(); ++m) {
     if (!known_.contains(kinds[m])) {
       recorder.phase("probe",
@@ -129,6 +175,7 @@ void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Rec
     }
     probed_.push_back(known_.at(kinds[m]));
   }
+  machine_->probed(seconds_now() - began, probed_[0].seconds);
 }
 
 void Executor::finish(Recorder& recorder) {

@@ -26,6 +26,8 @@ class Executor {
 
   /// What to post. Unless it may `block`, nothing while that is not known.
   std::optional<Signature> receives(Direction direction, int64_t microbatch, bool block);
+  /// What the stage is about to be called with.
+  void look_at(const Tensors& received, int64_t microbatch);
   Crossing arrival(Direction direction, int64_t microbatch);
   std::string take_parcel(Direction direction, int64_t microbatch);
   Crossing send(Direction direction, int64_t microbatch, Signature tensors);
@@ -34,6 +36,7 @@ class Executor {
  private:
   bool reach(Goal goal, const Hop& hop = {}, bool block = true);
   void perform(const Action& action);
+  void prime(const action::Prime& action);
   void probe(const std::vector<Microbatch>& batch, const Step& step, Recorder& recorder);
   Crossing probed(Direction direction, int64_t microbatch, bool sending) const;
   Hop hop(Direction direction, int64_t microbatch) const {
@@ -47,6 +50,10 @@ class Executor {
   std::optional<StepMachine> machine_;
   std::optional<std::vector<Shapes>> bound_;
   std::optional<CacheKey> key_;
+  std::shared_ptr<Warmth> warmth_ = std::make_shared<Warmth>();
+  /// While a step starts.
+  const std::vector<Microbatch>* batch_ = nullptr;
+  bool reads_ranges_ = false;
   /// Whether the machine is in this step. In shadow mode it drops out of one that it cannot plan.
   bool follows_ = false;
   double own_seconds_ = 0;

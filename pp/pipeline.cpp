@@ -21,6 +21,7 @@ class Pass {
        Recorder& recorder)
       : group_(group),
         stage_(stage),
+        executor_(executor),
         loss_(loss),
         recorder_(recorder),
         activations_in_(group, executor, Direction::kForward, slots[0]),
@@ -67,7 +68,7 @@ class Pass {
   bool is_last() const { return group_.rank() + 1 == group_.size(); }
 
   void forward(Tensors received, const Microbatch& microbatch) {
-    ++forwards_;
+    executor_.look_at(received, forwards_++);
     Flight flight;
     for (at::Tensor& tensor : received) {
       // A leaf only collects a gradient, so it can stay in the slot. The stage gets a copy, which
@@ -126,6 +127,7 @@ class Pass {
 
   Group& group_;
   const Stage& stage_;
+  Executor& executor_;
   const Loss* loss_;
   Recorder& recorder_;
   Inbox activations_in_;

@@ -9,11 +9,18 @@ namespace preshape::pp {
 struct Boundaries {
   Signature received;
   Signature sent;
+  /// The time in the stage's own forward.
+  double seconds = 0;
 };
 
 /// The serial round, which runs when preshape is off or in shadow mode: each stage waits for the
 /// signature of the one before, runs forward on zeros, and passes its own on. Buffers and random
 /// state are kept.
 Boundaries warmup_round(Group& group, const Stage& stage, const Tensors& inputs);
+
+/// Primes a stage: runs it forward on invented inputs, and backward if gradients are on, with none
+/// accumulated. Buffers, `inputs` and random state are kept.
+void rehearse(const Stage& stage, const Rehearsal& rehearsal, const Tensors& inputs,
+              c10::Device device);
 
 }  // namespace preshape::pp

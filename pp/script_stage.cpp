@@ -2,6 +2,9 @@
 
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/ir/alias_analysis.h>
+#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/headeronly/version.h>
 
@@ -46,6 +49,29 @@ CacheKey lasting_key(const torch::jit::Module& module) {
           {{"code", digest(code.str())},
            {"attributes", digest(attributes.str())},
            {"versions", cat(engine_digest(), ' ', TORCH_VERSION)}}};
+}
+
+bool changes_state(const torch::jit::Block& block, const torch::jit::AliasDb& aliases) {
+  return std::any_of(block.nodes().begin(), block.nodes().end(), [&](const torch::jit::Node* node) {
+    const bool writes = node->kind() == c10::prim::GetAttr && aliases.hasWriters(node);
+    const bool raises =
+        node->kind() == c10::prim::RaiseException || node->kind() == c10::aten::warn;
+    const auto inside = [&](const torch::jit::Block* inner) {
+      return changes_state(*inner, aliases);
+    };
+    return writes || (node->hasSideEffects() && !raises) ||
+           std::ranges::any_of(node->blocks(), inside);
+  });
+}
+
+bool is_repeatable(const torch::jit::Method& method) {
+  const std::shared_ptr<torch::jit::Graph> graph = method.graph()->copy();
+  torch::jit::Inline(*graph);
+  try {
+    return !changes_state(*graph->block(), torch::jit::AliasDb(graph));
+  } catch (const c10::Error&) {
+    return false;  // It has an operator that the analysis does not know.
+  }
 }
 
 void add_inference(const torch::jit::Module& module, size_t arguments, Stage& stage) {
@@ -93,6 +119,9 @@ Stage script_stage(const torch::jit::Module& module) {
   }
   for (const at::Tensor& buffer : module.buffers()) stage.buffers.push_back(buffer);
   add_inference(module, arguments, stage);
+  // TorchScript profiles its first calls, and optimises the graph in the next.
+  stage.slow_calls = static_cast<int>(torch::jit::getNumProfiledRuns()) + 1;
+  stage.repeatable = is_repeatable(method);
   return stage;
 }
 

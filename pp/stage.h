@@ -27,6 +27,12 @@ struct Stage {
   /// none, or it throws, they are learnt as the stage runs. Both are cached under `key`, if given.
   std::function<Json(const TraceRequest& request)> trace;
   std::function<CacheKey()> key;
+
+  /// How many of its first calls are slow on any device. On an accelerator, at least one is.
+  int slow_calls = 0;
+  /// Whether `forward` changes nothing but `buffers`. Otherwise it is primed at most once, and only
+  /// where the warm-up round would have run it, or under PRESHAPE_PRIME=1.
+  bool repeatable = false;
 };
 
 struct Microbatch {

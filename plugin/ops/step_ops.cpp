@@ -58,6 +58,8 @@ int64_t machine_open(int64_t links, const std::string& text) {
               .schedule = json.at("schedule").string(),
               .obstacle = json.at("obstacle").string(),
               .primes = json.at("primes").boolean(),
+              .compiles = json.at("compiles").boolean(),
+              .whole_job = json.at("whole_job").boolean(),
               .timeout_seconds = json.at("timeout").number()};
   if (!json.at("plan").is_null())
     setup.plan = plan_from_json(Json::parse(json.at("plan").string()));
@@ -83,10 +85,7 @@ Words action_words(const Action& action) {
   } else if (const auto* collect = std::get_if<action::Collect>(&action)) {
     words.insert(words.end(), {collect->stage, static_cast<int64_t>(collect->seconds * 1e3)});
   } else if (const auto* prime = std::get_if<action::Prime>(&action)) {
-    for (const auto& [stage, received] : prime->stages) {
-      words.push_back(stage);
-      write(words, received);
-    }
+    write(words, *prime);
   }
   return words;
 }
@@ -185,6 +184,7 @@ void described(Forecaster& stage, const Json& json) {
       key->parts.push_back({name, value.string()});
     }
   }
+  if (const Json* row = json.find("embedding")) stage.set_embedding(bound_tensor_from_json(*row));
   stage.described(std::move(key), json.at("obstacle").string());
 }
 
@@ -204,6 +204,14 @@ std::string machine_ask(int64_t handle, const std::string& what, const std::stri
     machine.restore(checkpoint_from_json(json));
   } else if (what == "report") {
     machine.report(step_record_from_json(json));
+  } else if (what == "probed") {
+    machine.probed(json.at("seconds").number(), json.at("own").number());
+  } else if (what == "ranges") {
+    std::vector<ValueRange> ranges;
+    for (const Json& each : json.at("ranges").array()) {
+      ranges.push_back({each.integers().at(0), each.integers().at(1)});
+    }
+    machine.preparer(json.at("stage").integer()).saw_ranges(std::move(ranges));
   } else if (what == "described") {
     described(machine.stage(json.at("stage").integer()), json);
   } else if (const Json* failure = json.find("failure")) {
@@ -213,6 +221,13 @@ std::string machine_ask(int64_t handle, const std::string& what, const std::stri
     machine.stage(json.at("stage").integer()).traced(json);
   }
   return "";
+}
+
+/// Opens a Warmth if `handle` is 0, and else closes that one.
+int64_t warmth(int64_t handle) {
+  if (handle == 0) return warmths().add(std::make_shared<Warmth>());
+  warmths().remove(handle);
+  return 0;
 }
 
 /// Checks a checkpoint, and returns the plan that its job was given, or nothing.
@@ -245,6 +260,7 @@ PRESHAPE_OP(machine_open, "(int links, str setup) -> int")
 PRESHAPE_OP(machine_step, "(int machine, int[] request) -> int[]")
 PRESHAPE_OP(machine_parcel, "(int machine, int[] hop, bool send, Tensor(a!) bytes) -> ()")
 PRESHAPE_OP(machine_ask, "(int machine, str what, str text) -> str")
+PRESHAPE_OP(warmth, "(int handle) -> int")
 PRESHAPE_OP(checkpoint_plan, "(str checkpoint) -> str")
 PRESHAPE_OP(connection_order, "(int[] stage_ranks, int rank) -> int[]")
 PRESHAPE_OP(report, "(str folder, str record) -> ()")

@@ -53,6 +53,28 @@ std::string text_of(int64_t number) {
   return texts.at(number);
 }
 
+Handles<Warmth>& warmths() {
+  static auto* const all = new Handles<Warmth>;
+  return *all;
+}
+
+void write(Words& words, const action::Prime& prime) {
+  const auto list = [&](const auto& items) {
+    words.push_back(std::ssize(items));
+    words.insert(words.end(), items.begin(), items.end());
+  };
+  words.insert(words.end(), {prime.opening ? 1 : 0, std::ssize(prime.cues)});
+  for (const Cue& cue : prime.cues) {
+    words.insert(words.end(), {cue.stage, cue.reads_ranges ? 1 : 0, std::ssize(cue.dynamic)});
+    for (const Sizes& sizes : cue.dynamic) list(sizes);
+  }
+  for (const Rehearsal& each : prime.rehearsals) {
+    words.insert(words.end(), {each.stage, each.microbatch, each.alone ? 1 : 0});
+    write(words, each.received);
+    list(each.values);
+  }
+}
+
 void write(Words& words, const Signature& tensors) {
   words.push_back(std::ssize(tensors));
   for (const BoundTensor& tensor : tensors) {
@@ -113,7 +135,9 @@ Step WordReader::step() {
   Step found{next() != 0, next()};
   for (int64_t stages = next(); stages > 0; --stages) {
     StageStep& stage = found.stages.emplace_back(StageStep{.index = next(), .condition = next()});
-    for (bool* flag : {&stage.worth_priming, &stage.stock_probes, &stage.has_sample}) {
+    stage.warmth = warmths().at(next());
+    for (bool* flag :
+         {&stage.slow_at_first, &stage.compiled, &stage.stock_probes, &stage.has_sample}) {
       *flag = next() != 0;
     }
     for (std::optional<Signature>* outputs : {&stage.declared, &stage.stock_outputs}) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "plugin/ops/library.h"
 #include "pp/protocol/step.h"
 
 /// How a step's data crosses to and from Python: as lists of integers, which cost no parsing.
@@ -21,6 +22,10 @@ using Words = std::vector<int64_t>;
 int64_t number_of(const std::string& text);
 std::string text_of(int64_t number);
 
+/// One for each module that has been a stage.
+Handles<Warmth>& warmths();
+
+void write(Words& words, const action::Prime& prime);
 void write(Words& words, const Signature& tensors);
 void write(Words& words, const Payload& payload);
 

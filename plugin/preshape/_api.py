@@ -26,6 +26,7 @@ _OPTIONS = {
     "cache_dir": "where traced shapes are kept",
     "fixed_shapes": "input shapes never change: send no notes after step 1",
     "prime": "warm all stages up at once: auto, 1 or 0",
+    "varying_dims": "dimensions of the first input whose size will vary, such as 1",
     "strict": "fail if a stage cannot be traced",
     "log": "spdlog level",
     "report": "folder for each rank's timings and counters",
@@ -69,7 +70,7 @@ def enable(args: argparse.Namespace | None = None, **options: Any) -> None:
 
     With `args` from `add_arguments`, the flag decides, or else PRESHAPE. Without, preshape is on.
     The keywords are the flags' names: `plan`, `save_plan`, `cache_dir`, `fixed_shapes`, `prime`,
-    `strict`, `log` and `report`. `plan` may also be a `Plan`.
+    `varying_dims`, `strict`, `log` and `report`. `plan` may also be a `Plan`.
     """
     for name in options.keys() - _OPTIONS.keys():
         raise TypeError(f"enable() has no option {name!r}; it has {', '.join(_OPTIONS)}")

@@ -42,6 +42,7 @@ Route route_of(const Signature& posted, size_t position, const BoundTensor& tens
 
 void Boundary::reset() {
   forecast_.reset();
+  guess_.reset();
   for (std::vector<Slot>& slots : slots_) slots.clear();
   awaited_ = {};
   touched_ = false;
@@ -77,8 +78,11 @@ void Boundary::announce(Forecast forecast) {
     writer.number(std::ssize(shapes));
     for (const auto& shape : shapes) writer.numbers(shape);
   }
+  writer.number(forecast.guess).number(forecast.compiles).number(std::ssize(forecast.varying));
+  for (const Sizes& sizes : forecast.varying)
+    writer.numbers(std::vector(sizes.begin(), sizes.end()));
   links_->send(peer_, {Subject::kForecast, index_}, writer.bytes);
-  open(std::move(forecast));
+  if (!forecast.guess) open(std::move(forecast));
 }
 
 void Boundary::refuse(const std::string& reason) {
@@ -112,6 +116,16 @@ bool Boundary::listen(const std::string& step) {
   for (Shapes& shapes : forecast.plan_inputs) {
     shapes.resize(reader.count());
     for (auto& shape : shapes) shape = reader.numbers();
+  }
+  forecast.guess = reader.number() != 0;
+  forecast.compiles = reader.number() != 0;
+  forecast.varying.resize(reader.count());
+  for (Sizes& sizes : forecast.varying) {
+    for (const int64_t size : reader.numbers()) sizes.insert(size);
+  }
+  if (forecast.guess) {
+    guess_ = std::move(forecast);
+    return listen(step);
   }
   open(std::move(forecast));
   return true;

@@ -8,6 +8,7 @@
 #include "pp/protocol/control_links.h"
 #include "pp/protocol/predictor.h"
 #include "pp/protocol/report.h"
+#include "pp/protocol/warmth.h"
 #include "shape_infer/support/error.h"
 
 namespace preshape {
@@ -50,6 +51,12 @@ struct Forecast {
   std::vector<Prediction> microbatches;
   /// With a plan, for each microbatch: the shapes of the plan's inputs so far.
   std::vector<Shapes> plan_inputs;
+  /// Whether it only says what the stage may send, while that stage is still being traced.
+  bool guess = false;
+  /// Whether the first stage has a new kind of shape, so that compiled stages may compile.
+  bool compiles = false;
+  /// In such a step, for each microbatch: the sizes that are known to vary.
+  std::vector<Sizes> varying;
 };
 
 /// One end of one boundary. Both ends derive the same Crossing from the forecast and the note.
@@ -63,12 +70,14 @@ class Boundary {
   /// Forgets the last step.
   void reset();
 
-  /// At the upstream end.
+  /// At the upstream end. Any number of guesses may come before the forecast.
   void announce(Forecast forecast);
   /// In place of a forecast: makes the other end throw Refusal.
   void refuse(const std::string& reason);
   /// At the downstream end. Throws Error if the neighbour is not in the step that `step` names.
   bool listen(const std::string& step);
+  /// The newest guess that listen() has met, once.
+  std::optional<Forecast> take_guess() { return std::exchange(guess_, std::nullopt); }
   /// Null until it has been announced or heard.
   const Forecast* forecast() const { return forecast_ ? &*forecast_ : nullptr; }
 
@@ -113,6 +122,7 @@ class Boundary {
   int64_t index_;
   int64_t peer_;
   std::optional<Forecast> forecast_;
+  std::optional<Forecast> guess_;
   std::array<std::vector<Slot>, 2> slots_;
   /// The last ones that were seen. The forecast carries them, so that both ends use the same.
   Placements seen_;

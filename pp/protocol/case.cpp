@@ -1,6 +1,7 @@
 #include "pp/protocol/case.h"
 
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/log.h"
 
 namespace preshape {
 namespace {
@@ -16,6 +17,17 @@ std::optional<int64_t> bound_from_json(const Json& bound) {
 void read_optional_fields(const Json& json, Case& traced) {
   if (const Json* nesting = json.find("nesting")) traced.nesting = nesting->string();
   if (const Json* effects = json.find("effects")) traced.effects = effects->string();
+  if (const Json* later = json.find("later")) traced.later = later->boolean();
+  if (const Json* flag = json.find("communicates")) traced.communicates = flag->boolean();
+  if (const Json* inner = json.find("inner")) {
+    for (const Json& size : inner->array()) {
+      try {
+        traced.inner.push_back(size_from_json(size));
+      } catch (const Error& error) {
+        log::debug(error.what());  // That size is only compiled a second time.
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -45,6 +57,11 @@ Json to_json(const Case& traced) {
   Json json = Json::Object{{"context", traced.context}, {"plan", to_json(traced.plan)}};
   if (!traced.nesting.empty()) json.set("nesting", traced.nesting);
   if (traced.effects) json.set("effects", *traced.effects);
+  if (traced.later) json.set("later", true);
+  if (traced.communicates) json.set("communicates", true);
+  Json::Array inner;
+  for (const Expr& size : traced.inner) inner.emplace_back(size.str());
+  if (!inner.empty()) json.set("inner", std::move(inner));
   return json;
 }
 

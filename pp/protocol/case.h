@@ -17,6 +17,12 @@ struct Case {
   std::string nesting;
   /// What the forward changes beside its outputs: empty for nothing, absent if nobody looked.
   std::optional<std::string> effects;
+  /// Whether the stage had run before it was traced, so that any one-time effects were over.
+  bool later = false;
+  /// Whether the forward runs a collective.
+  bool communicates = false;
+  /// The sizes that the stage's modules are called with, where they are not constant.
+  std::vector<Expr> inner;
 
   /// Nothing if the case does not cover these inputs.
   std::optional<Payload> outputs(const StageInputs& inputs) const;
@@ -27,8 +33,8 @@ Case case_from_json(const Json& json);
 
 /// Builds a case from a tracer's findings: {"inputs": one list of sizes for each tensor of
 /// `inputs`, "outputs": tensors, "ranges": {symbol: [min, max]}, "conditions": texts}, and
-/// optionally "nesting" and "effects". Throws Error if they cannot be read, or do not cover
-/// `inputs` themselves.
+/// optionally "nesting", "effects", "communicates" and "inner". Throws Error if they cannot be
+/// read, or do not cover `inputs` themselves.
 Case make_case(const StageInputs& inputs, const Json& findings);
 
 }  // namespace preshape

@@ -54,13 +54,15 @@ void Forecaster::begin(StageStep step) {
   step_ = std::move(step);
   miss_.clear();
   traces_ = 0;
-  polled_ = false;
+  polled_ = holds_up_ = has_guessed_ = false;
+  if (attempt_ && attempt_->guessed) attempt_.reset();
   learning_ = Learning::kPending;
   const auto found = selected_.find({rules_->training, step_.condition});
   current_ = found == selected_.end() ? nullptr : found->second;
   // With no note to correct it, a promised forecast must see that a stage was unfrozen.
   const bool rechecks = is_promised() && rules_->training && could_thaw_;
-  needs_key_ = !share_ && (!is_last() || needs_effects()) && (!current_ || rechecks);
+  const bool prepared = rules_->prepares() && (step_.slow_at_first || step_.compiled);
+  needs_key_ = ((!share_ && !is_last()) || prepared) && (!current_ || rechecks);
   if (is_last() || !rules_->terms.fixed_shapes || rules_->bound) return;
   if (rules_->opening) {
     fixed_[rules_->training].clear();
@@ -70,7 +72,7 @@ void Forecaster::begin(StageStep step) {
 }
 
 void Forecaster::described(std::optional<CacheKey> key, std::string obstacle) {
-  if (key && !rules_->training) key->parts.push_back({"step", "evaluation"});
+  if (key && !rules_->training) key->label += ", evaluation";
   std::shared_ptr<Filed>& filed = filed_[key ? key->id() : cat(rules_->training)];
   if (!filed) filed = std::make_shared<Filed>(Filed{key, key ? shelf_->open(*key) : Predictor()});
   selected_[{rules_->training, step_.condition}] = current_ = filed;
@@ -103,6 +105,15 @@ void Forecaster::gather_inputs(const std::vector<const Payload*>& received) {
   for (StageInputs& inputs : inputs_) inputs = current_->predictor.canonical(std::move(inputs));
 }
 
+void Forecaster::gather_inputs(const Forecast* incoming) {
+  std::vector<const Payload*> received;
+  for (int64_t m = 0; m < rules_->microbatches; ++m) {
+    const Prediction& each = received_in(incoming, m);
+    received.push_back(each.state == BoundaryState::kUnknown ? nullptr : &each.payload);
+  }
+  gather_inputs(received);
+}
+
 Prediction Forecaster::predict(int64_t microbatch, const Prediction& received) {
   const Predictor& predictor = current_->predictor;
   const StageInputs& inputs = inputs_[microbatch];
@@ -122,27 +133,22 @@ Prediction Forecaster::predict(int64_t microbatch, const Prediction& received) {
 }
 
 std::optional<Action> Forecaster::forecast(const Forecast* incoming, Forecast& outgoing) {
-  if (needs_key_) return action::Describe{index_};
-  if (attempt_ && !attempt_->failure && !std::exchange(polled_, true)) {
+  if (attempt_ && !attempt_->guessed && !attempt_->failure && !std::exchange(polled_, true)) {
     return action::Collect{index_, 0};
   }
   polled_ = true;
   if (share_) {
     follow_plan(incoming, outgoing);
-  } else if (!is_last() || needs_effects()) {
-    std::vector<const Payload*> received;
-    for (int64_t m = 0; m < rules_->microbatches; ++m) {
-      const Prediction& each = received_in(incoming, m);
-      received.push_back(each.state == BoundaryState::kUnknown ? nullptr : &each.payload);
-    }
-    gather_inputs(received);
-    for (int64_t m = 0; m < (is_last() ? 1 : rules_->microbatches); ++m) {
+  } else if (!is_last() || brief_.examined) {
+    gather_inputs(incoming);
+    settle_guess();
+    for (int64_t m = 0; m < rules_->microbatches && !is_last(); ++m) {
       const Prediction& each = received_in(incoming, m);
       if (!each.exact() || each.payload.has_values()) continue;
       if (m > 0 && inputs_[m] == inputs_[m - 1]) continue;
       const bool needed = !step_.declared && !current_->predictor.has_seen(inputs_[m]);
-      const bool wait = needed || rules_->terms.strict || (m == 0 && needs_effects());
-      if (auto action = trace(m, each.payload, index_ == 0 || is_last(), wait)) return action;
+      holds_up_ = needed || rules_->terms.strict;
+      if (auto action = trace(m, each.payload, index_ == 0, holds_up_)) return action;
     }
     for (int64_t m = 0; m < rules_->microbatches && !is_last(); ++m) {
       const Prediction& each = received_in(incoming, m);
@@ -151,6 +157,7 @@ std::optional<Action> Forecaster::forecast(const Forecast* incoming, Forecast& o
       outgoing.microbatches.push_back(repeats ? outgoing.microbatches.back() : predict(m, each));
     }
   }
+  if (attempt_ && attempt_->guessed) attempt_.reset();
   const auto promised = [](const Prediction& each) {
     return each.state == BoundaryState::kPromised;
   };
@@ -182,6 +189,7 @@ void Forecaster::guard(const Prediction& expected, const Payload& actual) {
 
 std::optional<Action> Forecaster::learn(const Boundary* upstream, const Boundary* downstream) {
   if (share_ || is_last()) return std::nullopt;
+  brief_.later = true;
   if (learning_ == Learning::kPending) {
     learning_ = Learning::kDescribed;
     // The key is taken rarely, so a wrong forecast may be the first sign that it has changed.
@@ -244,7 +252,7 @@ void Forecaster::publish(ControlLinks& links, const std::string& formula_key) {
     Json entry = filed->predictor.save().set("label", filed->key->label).set("id", id);
     links.post(cat("entry/", id), entry.dump(), true);
   }
-  if (!current_ || is_last() || inputs_.empty()) return;
+  if (!current_ || share_ || is_last() || inputs_.empty()) return;
   const std::pair<const void*, int64_t> source(current_->predictor.formula(inputs_[0]),
                                                rules_->training);
   if (std::exchange(formula_source_, source) != source || news) {

@@ -24,6 +24,21 @@ struct StepRules {
   /// How long the step's start, and then its end, may wait for traces.
   std::chrono::duration<double> patience{};
   std::chrono::steady_clock::time_point deadline;
+
+  bool prepares() const {
+    return terms.mode == StepMode::kPlanned && (terms.primes || terms.compiles);
+  }
+};
+
+/// What priming asks of a step's traces.
+struct Brief {
+  /// For each microbatch, or for none: sizes to trace as symbols.
+  std::vector<Sizes> varying;
+  /// Whether they must say what the forward changes, and Case::later.
+  bool effects = false;
+  bool later = false;
+  /// Whether the stage is to be traced even if nobody needs its outputs.
+  bool examined = false;
 };
 
 /// Works out one stage's outputs before each step, and learns from them after it.
@@ -33,8 +48,17 @@ class Forecaster {
 
   /// Throws Error if the inputs break PRESHAPE_FIXED_SHAPES.
   void begin(StageStep step);
+  /// Whether it must be described before anything else.
+  bool needs_key() const { return needs_key_; }
+  void set_brief(Brief brief) { brief_ = std::move(brief); }
+  /// Starts a trace on what the stage may receive, if the forecast would then need one.
+  std::optional<Action> trace_ahead(const Forecast& guess);
   /// Fills in `outgoing`, unless something must be done first. `incoming` is null on stage 0.
   std::optional<Action> forecast(const Forecast* incoming, Forecast& outgoing);
+  /// While the forecast waits for a trace: what the next stage is likely to receive, once.
+  std::vector<Prediction> guess(const Forecast* incoming);
+  /// After the forecast: waits for a trace that covers the microbatch, with its `effects` if asked.
+  std::optional<Action> examine(int64_t microbatch, const Payload& received, bool effects);
   /// Throws Error if `actual` breaks a promise.
   void guard(const Prediction& expected, const Payload& actual);
   /// After the step's transfers. `upstream` is null on stage 0, and `downstream` on the last.
@@ -43,12 +67,14 @@ class Forecaster {
   /// Nothing stands for a stage whose findings cannot be cached. `obstacle` says why it cannot be
   /// traced, if that is known without trying.
   void described(std::optional<CacheKey> key, std::string obstacle);
+  /// What the first stage turns each token into, if it looks tokens up.
+  void set_embedding(BoundTensor row) { embedding_ = std::move(row); }
   /// Takes what make_case does.
   void traced(const Json& findings);
   void trace_failed(const std::string& reason, bool value_dependent);
 
-  /// Why the stage must not be primed on `received`; empty if it may.
-  std::string priming_obstacle(const Prediction& received) const;
+  /// Null for a stage that needs no cache entry.
+  Predictor* predictor() const { return current_ ? &current_->predictor : nullptr; }
   /// Whether the outputs' sizes are known not to follow from the inputs'.
   bool varies(int64_t microbatch) const {
     return current_ && current_->predictor.varies(inputs_.at(microbatch));
@@ -77,15 +103,24 @@ class Forecaster {
     bool real = false;
     bool awaited = false;
     std::optional<std::pair<std::string, bool>> failure;
+    bool later = false;
+    /// Whether its inputs are a guess. What it finds is then held until the forecast bears that
+    /// out.
+    bool guessed = false;
+    std::optional<Json> findings;
   };
 
   bool is_last() const { return std::cmp_equal(index_ + 1, setup_->stage_ranks.size()); }
   bool is_promised() const { return rules_->terms.fixed_shapes || rules_->bound; }
-  bool needs_effects() const;
   void hold_to(const std::vector<Shapes>& shapes, std::string_view promise) const;
   void follow_plan(const Forecast* incoming, Forecast& outgoing) const;
   void gather_inputs(const std::vector<const Payload*>& received);
-  std::optional<Action> trace(int64_t microbatch, const Payload& received, bool real, bool wait);
+  void gather_inputs(const Forecast* incoming);
+  std::optional<Action> trace(int64_t microbatch, const Payload& received, bool real, bool wait,
+                              bool effects = false);
+  Action start_trace(int64_t microbatch, const Payload& received, bool real);
+  void count_trace();
+  void settle_guess();
   Prediction predict(int64_t microbatch, const Prediction& received);
   void accept_failure();
   [[noreturn]] void refuse_strictly(const std::string& reason) const;
@@ -109,6 +144,11 @@ class Forecaster {
   /// For each microbatch: as forecast, and after the step as they really were.
   std::vector<StageInputs> inputs_;
   std::optional<Attempt> attempt_;
+  Brief brief_;
+  std::optional<BoundTensor> embedding_;
+  /// Whether the forecast waits for a trace, and whether guess() has answered for that.
+  bool holds_up_ = false;
+  bool has_guessed_ = false;
   bool polled_ = false;
   /// Set once a trace with symbols has failed.
   bool concrete_ = false;

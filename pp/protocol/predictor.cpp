@@ -88,6 +88,21 @@ const Case* Predictor::traced(const StageInputs& inputs) const {
   return found == cases_.rend() ? nullptr : &found->found;
 }
 
+const Case* Predictor::examined(const StageInputs& inputs, bool later) const {
+  const auto found = std::find_if(cases_.rbegin(), cases_.rend(), [&](const Traced& each) {
+    const Case& known = each.found;
+    return known.effects && (known.later == later || (later && known.effects->empty())) &&
+           known.outputs(inputs);
+  });
+  return found == cases_.rend() ? nullptr : &found->found;
+}
+
+void Predictor::remember(Habits habits) {
+  if (habits == this->habits()) return;
+  habits_ = std::move(habits);
+  ++changes_;
+}
+
 const Case* Predictor::formula(const StageInputs& inputs) const {
   if (varies(inputs)) return nullptr;
   if (const Case* found = traced(inputs)) return found;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "pp/protocol/habits.h"
 #include "pp/protocol/samples.h"
 
 namespace preshape {
@@ -35,7 +36,9 @@ class Predictor {
   Prediction predict(const StageInputs& inputs, bool exact) const;
   /// The traced case that covers `inputs`, else null.
   const Case* traced(const StageInputs& inputs) const;
-  /// That, or else the fitted one.
+  /// One whose effects hold for a first call, or with `later` for a call after that.
+  const Case* examined(const StageInputs& inputs, bool later) const;
+  /// The traced case, or else the fitted one.
   const Case* formula(const StageInputs& inputs) const;
   bool has_seen(const StageInputs& inputs) const;
   /// Whether a real forward of this run has borne out the prediction for these inputs.
@@ -43,7 +46,9 @@ class Predictor {
   /// Why such inputs cannot be traced; empty if they can.
   std::string obstacle(const StageInputs& inputs) const;
   bool varies(const StageInputs& inputs) const;
-  bool empty() const { return cases_.empty() && families_.empty(); }
+  bool empty() const { return cases_.empty() && families_.empty() && !habits_; }
+  /// Whether the stage could be given such inputs, for all that is known.
+  bool expects(const StageInputs& inputs) const { return families_.empty() || find(inputs); }
 
   /// False once tracing has failed, has proved useless or has been done often enough.
   bool may_trace(const StageInputs& inputs) const;
@@ -53,6 +58,9 @@ class Predictor {
   void add_obstacle(const StageInputs& inputs, const std::string& reason, bool value_dependent);
   /// Learns from a real forward, and forgets whatever that disproves.
   void observe(const StageInputs& inputs, const Payload& outputs);
+
+  Habits habits() const { return habits_.value_or(Habits()); }
+  void remember(Habits habits);
 
   /// Counts the changes that are worth saving.
   int64_t changes() const { return changes_; }
@@ -94,6 +102,7 @@ class Predictor {
   std::vector<Traced> cases_;
   std::map<std::string, Family> families_;
   std::vector<std::string> contexts_;
+  std::optional<Habits> habits_;
   bool ignores_context_ = false;
   int64_t traces_ = 0;
   int64_t changes_ = 0;

@@ -21,11 +21,13 @@ Json Predictor::save() const {
                                    {"varies", known.varies},
                                    {"samples", std::move(samples)}});
   }
-  return Json::Object{{"cases", std::move(cases)},
-                      {"seen", std::move(seen)},
-                      {"contexts", Json::array_of(contexts_)},
-                      {"ignores_context", ignores_context_},
-                      {"corrected", corrected_}};
+  Json json = Json::Object{{"cases", std::move(cases)},
+                           {"seen", std::move(seen)},
+                           {"contexts", Json::array_of(contexts_)},
+                           {"ignores_context", ignores_context_},
+                           {"corrected", corrected_}};
+  if (habits_) json.set("habits", to_json(*habits_));
+  return json;
 }
 
 Predictor Predictor::load(const Json& json) {
@@ -52,6 +54,7 @@ Predictor Predictor::load(const Json& json) {
   for (const Json& each : json.at("contexts").array()) loaded.contexts_.push_back(each.string());
   loaded.ignores_context_ = json.at("ignores_context").boolean();
   loaded.corrected_ = json.at("corrected").integer();
+  if (const Json* habits = json.find("habits")) loaded.habits_ = habits_from_json(*habits);
   return loaded;
 }
 
@@ -79,6 +82,7 @@ void Predictor::merge(const Predictor& other) {
     if (other.ignores_context_) *this = other;
     return;
   }
+  if (!habits_) habits_ = other.habits_;
   std::set<std::string> texts;
   for (const Traced& each : cases_) texts.insert(to_json(each.found).dump());
   for (const Traced& each : other.cases_) {

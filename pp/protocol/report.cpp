@@ -91,6 +91,7 @@ Json to_json(const StepRecord& record) {
                       {"seconds", record.seconds},
                       {"own_seconds", record.own_seconds},
                       {"traces", record.traces},
+                      {"compiles", record.compiles},
                       {"warmup_messages", record.warmup_messages},
                       {"probe_forwards", record.probe_forwards},
                       {"spans", std::move(spans)},
@@ -114,6 +115,7 @@ StepRecord step_record_from_json(const Json& json) {
                     .traces = json.at("traces").integer(),
                     .warmup_messages = json.at("warmup_messages").integer(),
                     .probe_forwards = json.at("probe_forwards").integer()};
+  if (const Json* compiles = json.find("compiles")) record.compiles = compiles->integer();
   for (const Json& span : json.at("spans").array()) {
     record.spans.push_back(
         {span.at("phase").string(), span.at("start").number(), span.at("seconds").number()});

@@ -51,7 +51,7 @@ struct BoundaryRecord {
 struct ShadowRecord {
   /// Whether no forecast was wrong.
   bool agrees = true;
-  /// The warm-up round's time, less the time that preshape took to start the step.
+  /// The warm-up round's time, less what preshape would spend on planning and priming.
   double saved_seconds = 0;
   /// Why stock PyTorch could not run this step, so that preshape did; else empty.
   std::string stock_obstacle;
@@ -69,6 +69,7 @@ struct StepRecord {
   double seconds = 0;
   /// The time in preshape's own code, without waiting for other ranks.
   double own_seconds = 0;
+  /// Traces that were needed; one on a wrong guess is dropped, and does not count.
   int64_t traces = 0;
   /// Sends, receives and collectives on the pipeline's group before its first activation.
   int64_t warmup_messages = 0;
@@ -77,6 +78,8 @@ struct StepRecord {
   /// Null except in shadow mode.
   std::optional<ShadowRecord> shadow;
   std::vector<BoundaryRecord> boundaries;
+  /// The graphs that torch.compile made in this process, in priming too.
+  int64_t compiles = 0;
 };
 
 /// The present, as a Span counts it.

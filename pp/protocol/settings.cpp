@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <cstdlib>
 #include <mutex>
 #include <vector>
@@ -35,11 +36,27 @@ bool parse_switch(const std::string& name, const std::string& word, std::string_
   throw Error(cat(name, "=", printable(word), " is not understood; use ", choices));
 }
 
+std::vector<int64_t> parse_dimensions(const std::string& name, const std::string& word) {
+  std::vector<int64_t> found;
+  for (size_t at = word.find_first_not_of(", []()"); at != std::string::npos;) {
+    const size_t end = std::min(word.find_first_of(", []()", at), word.size());
+    uint8_t dimension = 0;
+    const auto [rest, code] = std::from_chars(word.data() + at, word.data() + end, dimension);
+    if (code != std::errc() || rest != word.data() + end) {
+      throw Error(cat(name, "=", printable(word),
+                      " is not understood; list dimensions, counted from 0, as in 1 or 0,1"));
+    }
+    found.push_back(dimension);
+    at = word.find_first_not_of(", []()", end);
+  }
+  return found;
+}
+
 void warn_about_unknown_variables() {
   const std::vector<std::string> known = {
-      "PRESHAPE_CACHE_DIR", "PRESHAPE_CACHE_MB",  "PRESHAPE_FIXED_SHAPES",
-      "PRESHAPE_LOG",       "PRESHAPE_PLAN",      "PRESHAPE_PRIME",
-      "PRESHAPE_REPORT",    "PRESHAPE_SAVE_PLAN", "PRESHAPE_STRICT"};
+      "PRESHAPE_CACHE_DIR", "PRESHAPE_CACHE_MB",    "PRESHAPE_FIXED_SHAPES", "PRESHAPE_LOG",
+      "PRESHAPE_PLAN",      "PRESHAPE_PRIME",       "PRESHAPE_REPORT",       "PRESHAPE_SAVE_PLAN",
+      "PRESHAPE_STRICT",    "PRESHAPE_VARYING_DIMS"};
   for (char** item = environ; *item != nullptr; ++item) {
     const std::string_view text(*item);
     const std::string name(text.substr(0, text.find('=')));
@@ -85,6 +102,8 @@ Settings read_settings(const Overrides& overrides) {
   settings.report = path("PRESHAPE_REPORT");
   settings.fixed_shapes = flag("PRESHAPE_FIXED_SHAPES");
   settings.strict = flag("PRESHAPE_STRICT");
+  settings.varying_dims =
+      parse_dimensions("PRESHAPE_VARYING_DIMS", word_of("PRESHAPE_VARYING_DIMS", overrides));
   if (const std::string word = word_of("PRESHAPE_PRIME", overrides);
       !word.empty() && word != "auto") {
     settings.prime =

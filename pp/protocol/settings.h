@@ -1,8 +1,10 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 namespace preshape {
 
@@ -27,6 +29,7 @@ struct Settings {
   bool fixed_shapes = false;
   bool strict = false;
   Priming prime = Priming::kAuto;
+  std::vector<int64_t> varying_dims;
 };
 
 /// Values from a trainer's flags, by variable name, such as {"PRESHAPE", "1"}.

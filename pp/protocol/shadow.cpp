@@ -55,9 +55,38 @@ void Shadow::disagree(const std::string& fault) {
   if (fault_.empty()) fault_ = fault;
 }
 
+void Shadow::probed(double seconds, double own_seconds) {
+  round_seconds_ = seconds;
+  own_seconds_ = own_seconds;
+}
+
+std::string Shadow::costs(const std::vector<const StageStep*>& stages) {
+  const bool primed = std::ranges::any_of(stages, &StageStep::slow_at_first);
+  const bool compiled = std::ranges::any_of(stages, &StageStep::compiled);
+  const Json message = Json::Object{{"round", round_seconds_},
+                                    {"at once", primed ? own_seconds_ : 0.0},
+                                    {"in turn", compiled && !primed ? own_seconds_ : 0.0}};
+  return message.dump();
+}
+
+void Shadow::add_up(const std::vector<std::string>& costs) {
+  double longest = 0;
+  double sum = 0;
+  for (const std::string& text : costs) {
+    const Json each = Json::parse(text);
+    round_seconds_ = std::max(round_seconds_, each.at("round").number());
+    longest = std::max(longest, each.at("at once").number());
+    sum += each.at("in turn").number();
+  }
+  priming_seconds_ = longest + sum;
+}
+
 ShadowRecord Shadow::conclude(const StepRecord& record, bool opening) {
   const std::string fault = std::exchange(fault_, "");
-  const double probing = seconds_in(record.spans, "probe");
+  const double probing =
+      std::max(seconds_in(record.spans, "probe"), std::exchange(round_seconds_, 0));
+  const double priming = std::exchange(priming_seconds_, 0);
+  own_seconds_ = 0;
   double planning = 0;
   for (const char* phase : {"capture", "cache", "agreement"}) {
     planning += seconds_in(record.spans, phase);
@@ -66,10 +95,11 @@ ShadowRecord Shadow::conclude(const StepRecord& record, bool opening) {
     log::warn(cat("shadow: the plan disagrees at ", fault));
   } else if (opening) {
     log::info(cat("shadow: the plan agrees on rank ", record.rank, "; the warm-up round took ",
-                  milliseconds(probing), " and planning ", milliseconds(planning), ", so ",
-                  milliseconds(probing - planning), " would be saved"));
+                  milliseconds(probing), ", planning ", milliseconds(planning),
+                  ", and priming would take ", milliseconds(priming), ", so ",
+                  milliseconds(probing - planning - priming), " would be saved"));
   }
-  return {fault.empty(), probing - planning, obstacle_};
+  return {fault.empty(), probing - planning - priming, obstacle_};
 }
 
 }  // namespace preshape

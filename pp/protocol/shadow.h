@@ -16,6 +16,11 @@ class Shadow {
   /// Takes every rank's reason, and returns whether preshape must carry the step.
   bool decide(const std::vector<std::string>& obstacles, bool logs);
   void disagree(const std::string& fault);
+  /// How long the warm-up round took on this rank, and how much of that the rank worked.
+  void probed(double seconds, double own_seconds);
+  /// What this rank tells the others of that, and what comes of all ranks' messages.
+  std::string costs(const std::vector<const StageStep*>& stages);
+  void add_up(const std::vector<std::string>& costs);
   /// Ends the step: says how it went, if that is news.
   ShadowRecord conclude(const StepRecord& record, bool opening);
 
@@ -25,6 +30,10 @@ class Shadow {
   std::string obstacle_;
   std::string fault_;
   bool warned_ = false;
+  double round_seconds_ = 0;
+  double own_seconds_ = 0;
+  /// The part of the round that preshape would pay too, in the stages' slow first calls.
+  double priming_seconds_ = 0;
 };
 
 }  // namespace preshape

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <variant>
@@ -7,6 +8,7 @@
 
 #include "pp/protocol/payload.h"
 #include "pp/protocol/settings.h"
+#include "pp/protocol/warmth.h"
 
 /// What an executor tells the step machine, and what it is asked to do.
 namespace preshape {
@@ -28,6 +30,10 @@ struct Setup {
   bool rigid_round = true;
   /// Whether a stage here is worth priming, so that the stages before it wait for their traces.
   bool primes = false;
+  /// Whether a stage here is compiled, so that all stages keep track of the sizes that vary.
+  bool compiles = false;
+  /// Whether the job has no ranks beyond this pipeline's.
+  bool whole_job = true;
   /// How long the process group waits for a peer.
   double timeout_seconds = 600;
 };
@@ -44,8 +50,11 @@ struct StageStep {
   std::optional<Signature> declared;
   /// In shadow mode: the outputs that PyTorch is set up for, unless it is about to probe.
   std::optional<Signature> stock_outputs;
-  /// Whether the stage's first call is slow, and has not been made yet.
-  bool worth_priming = false;
+  /// The same object for as long as the stage's module lives. Without one it is not primed.
+  std::shared_ptr<Warmth> warmth;
+  /// Whether PRESHAPE_PRIME asks for it to be primed, and whether a new shape compiles it again.
+  bool slow_at_first = false;
+  bool compiled = false;
   /// Whether stock PyTorch would run the stage an extra time before this step.
   bool stock_probes = false;
   /// Whether the trainer gave valid inputs to prime it with.
@@ -71,6 +80,27 @@ struct TraceRequest {
   bool effects = false;
 };
 
+/// One priming run.
+struct Rehearsal {
+  int64_t stage = 0;
+  /// The microbatch whose arguments it takes.
+  int64_t microbatch = 0;
+  /// Whether it must run without the ranks that share the stage, which may have no reason to prime.
+  bool alone = false;
+  Payload received;
+  /// For each received tensor that holds integers, a value that is known to be valid.
+  std::vector<int64_t> values;
+};
+
+/// How a stage that may compile is to run in this step, in priming and for real.
+struct Cue {
+  int64_t stage = 0;
+  /// For each microbatch, the sizes to compile as dynamic.
+  std::vector<Sizes> dynamic;
+  /// Whether to tell Preparer::saw_ranges() of any integers that it receives.
+  bool reads_ranges = false;
+};
+
 namespace action {
 
 /// Nothing can be done until a message comes.
@@ -93,10 +123,12 @@ struct Collect {
 };
 /// Set up the tensors' links. All ranks get this at the same point.
 struct Connect {};
-/// Prime these stages, each on what it will receive. All ranks get this in their first training
-/// step and their first evaluation step, so that ranks which share a stage can decide together.
+/// All ranks get this in the opening steps, so that ranks which share a stage can decide together.
+/// Later it comes only with a new kind of shape.
 struct Prime {
-  std::vector<std::pair<int64_t, Payload>> stages;
+  bool opening = false;
+  std::vector<Cue> cues;
+  std::vector<Rehearsal> rehearsals;
 };
 
 }  // namespace action

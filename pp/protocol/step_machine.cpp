@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape {
@@ -36,6 +37,7 @@ StepMachine::StepMachine(std::shared_ptr<ControlLinks> links, Setup setup)
     for (int64_t i = 0; i < std::ssize(ranks); ++i) {
       if (ranks[i] != links_->rank()) continue;
       Local& local = stages_.emplace(i, Local{{i, setup_, rules_, shelf_}}).first->second;
+      local.preparer.emplace(local.forecaster, setup_, rules_);
       if (i > 0) local.upstream.emplace(*links_, i - 1, ranks[i - 1]);
       if (i + 1 < std::ssize(ranks)) local.downstream.emplace(*links_, i, ranks[i + 1]);
     }
@@ -81,8 +83,9 @@ void StepMachine::begin(Step step) {
   if (phase_ == Phase::kIdle || name != step_name_) {
     phase_ = Phase::kForecast;
     step_name_ = name;
+    compiles_ = false;
     for (auto& [index, local] : stages_) {
-      local.forecast = false;
+      local.forecast = local.assessed = false;
       if (local.upstream) local.upstream->reset();
       if (local.downstream) local.downstream->reset();
     }
@@ -126,29 +129,82 @@ void StepMachine::end_step() {
   links_->end_step();
 }
 
-// A rank serves all its stages whenever it is asked about one, since in a looped schedule its
-// neighbours may be waiting for a forecast that has only just come round to it.
-std::optional<Action> StepMachine::pass_forecasts_on(bool all) {
-  std::optional<Action> wait;
-  for (auto& [index, local] : stages_) {
-    if (local.forecast) continue;
-    if (local.upstream && !local.upstream->listen(step_name_)) {
-      if (all && !wait) wait = action::Wait{local.upstream->peer(), "forecast"};
-      continue;
+std::optional<Action> StepMachine::pass_guess_on(Local& local) {
+  const std::optional<Forecast> guess = local.upstream->take_guess();
+  if (!guess) return std::nullopt;
+  if (local.downstream) local.downstream->announce(*guess);
+  local.forecaster.set_brief(local.preparer->assess(&*guess));
+  return local.forecaster.trace_ahead(*guess);
+}
+
+std::optional<Action> StepMachine::forecast(Local& local) {
+  const Forecast* incoming = local.upstream ? local.upstream->forecast() : nullptr;
+  if (!std::exchange(local.assessed, true)) {
+    local.forecaster.set_brief(local.preparer->assess(incoming));
+    if (local.preparer->compiles() && !std::exchange(compiles_, true) && rules_.terms.primes) {
+      rules_.patience = Seconds(setup_.timeout_seconds / 2);
+      start_patience(rules_);
     }
-    Forecast outgoing{step_name_};
-    const Forecast* incoming = local.upstream ? local.upstream->forecast() : nullptr;
-    if (auto action = local.forecaster.forecast(incoming, outgoing)) return action;
-    if (local.downstream) local.downstream->announce(std::move(outgoing));
-    local.forecast = true;
+  }
+  Forecast outgoing{step_name_};
+  std::optional<Action> action = local.forecaster.forecast(incoming, outgoing);
+  if (action) {
+    outgoing = {
+        .step = step_name_, .microbatches = local.forecaster.guess(incoming), .guess = true};
+  }
+  if (local.downstream && !outgoing.microbatches.empty()) {
+    local.preparer->pass_on(outgoing);
+    local.downstream->announce(std::move(outgoing));
+  }
+  local.forecast = !action;
+  return action;
+}
+
+// A rank serves all its stages whenever it is asked about one, since in a looped schedule its
+// neighbours may be waiting for a forecast that has only just come round to it. It waits only for
+// the first `awaited` of them.
+std::optional<Action> StepMachine::pass_forecasts_on(size_t awaited) {
+  std::optional<Action> wait;
+  size_t position = 0;
+  for (auto& [index, local] : stages_) {
+    const bool waits = position++ < awaited;
+    if (local.forecast) continue;
+    if (local.forecaster.needs_key()) return action::Describe{index};
+    const bool heard = !local.upstream || local.upstream->listen(step_name_);
+    if (auto action = heard ? forecast(local) : pass_guess_on(local)) return action;
+    if (!heard && waits && !wait) wait = action::Wait{local.upstream->peer(), "forecast"};
   }
   return wait;
+}
+
+std::optional<Action> StepMachine::prime() {
+  for (auto& [index, local] : stages_) {
+    if (auto action = local.forecast ? local.preparer->examine() : std::nullopt) return action;
+  }
+  phase_ = Phase::kRun;
+  if (mode() != StepMode::kPlanned) return std::nullopt;
+  action::Prime prime{rules_.opening};
+  std::vector<std::string> unprimed;
+  for (auto& [index, local] : stages_) {
+    const std::string why = local.forecast ? local.preparer->choose(prime) : "";
+    if (!why.empty()) unprimed.push_back(cat("stage ", index, " (", why, ')'));
+  }
+  if (rules_.opening) {
+    send_summary(unprimed);
+    return prime;
+  }
+  if (!unprimed.empty()) log::debug(cat("not primed for a new shape: ", preshape::join(unprimed)));
+  return prime.cues.empty() ? std::nullopt : std::optional<Action>(std::move(prime));
 }
 
 std::optional<Action> StepMachine::start() {
   const bool shadow = mode() == StepMode::kShadow;
   if (phase_ == Phase::kForecast) {
-    if (auto action = pass_forecasts_on(rules_.opening || shadow)) return action;
+    // The forecast for a rank's first stage says whether this is a step in which to prime.
+    if (auto action = pass_forecasts_on(rules_.terms.compiles ? 1 : 0)) return action;
+    if (rules_.opening || shadow || compiles_) {
+      if (auto action = pass_forecasts_on(stages_.size())) return action;
+    }
     start_seconds_ = seconds_now() - began_;
     phase_ = shadow && setup_.rigid_round ? Phase::kShadowRound : Phase::kConnect;
   }
@@ -164,6 +220,7 @@ std::optional<Action> StepMachine::start() {
     }
     if (const auto rank = round_->missing()) return action::Wait{*rank, "forecast"};
     carries_ = shadow_.decide(round_->messages(), leads());
+    round_.reset();
     phase_ = Phase::kConnect;
   }
   if (phase_ == Phase::kConnect) {
@@ -172,11 +229,7 @@ std::optional<Action> StepMachine::start() {
       return action::Connect{};
     }
   }
-  if (phase_ == Phase::kPrime) {
-    phase_ = Phase::kRun;
-    if (rules_.opening && mode() == StepMode::kPlanned) return choose_priming();
-  }
-  return std::nullopt;
+  return phase_ == Phase::kPrime ? prime() : std::nullopt;
 }
 
 std::optional<Action> StepMachine::finish() {
@@ -193,7 +246,15 @@ std::optional<Action> StepMachine::finish() {
       }
     }
     if (auto action = log_summary()) return action;
+    if (mode() == StepMode::kShadow && rules_.opening) {
+      std::vector<const StageStep*> steps;
+      for (const auto& [index, local] : stages_) steps.push_back(&local.forecaster.step());
+      if (!round_) round_.emplace(*links_, shadow_.costs(steps));
+      if (const auto rank = round_->missing()) return action::Wait{*rank, "summary"};
+      shadow_.add_up(round_->messages());
+    }
     for (auto& [index, local] : stages_) {
+      local.preparer->learn(local.upstream ? &*local.upstream : nullptr);
       local.forecaster.publish(*links_, formula_key(index, rules_.training));
     }
   }
@@ -208,7 +269,7 @@ std::optional<Action> StepMachine::decide(Goal goal, const Hop& hop) {
   if (phase_ == Phase::kIdle) throw Error("no step is under way");
   if (goal == Goal::kReady) return start();
   if (goal == Goal::kFinished) return finish();
-  if (auto action = pass_forecasts_on(false)) return action;
+  if (auto action = pass_forecasts_on(0)) return action;
   Boundary& end = boundary(hop, false);
   if (!stages_.at(hop.stage).forecast) return action::Wait{end.peer(), "forecast"};
   const bool known = goal == Goal::kReceives
@@ -295,23 +356,6 @@ const Crossing& StepMachine::send(const Hop& hop, Payload payload) {
     }
     return &crossing;
   });
-}
-
-action::Prime StepMachine::choose_priming() {
-  action::Prime prime;
-  std::vector<std::string> unprimed;
-  for (const auto& [index, local] : stages_) {
-    if (!local.forecaster.step().worth_priming) continue;
-    const Prediction received = local.upstream ? local.upstream->forecast()->microbatches.at(0)
-                                               : Prediction{BoundaryState::kPromised};
-    if (const std::string why = local.forecaster.priming_obstacle(received); why.empty()) {
-      prime.stages.emplace_back(index, received.payload);
-    } else {
-      unprimed.push_back(cat("stage ", index, " (", why, ')'));
-    }
-  }
-  send_summary(unprimed);
-  return prime;
 }
 
 }  // namespace preshape

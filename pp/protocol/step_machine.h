@@ -4,7 +4,7 @@
 #include <memory>
 #include <set>
 
-#include "pp/protocol/forecaster.h"
+#include "pp/protocol/preparer.h"
 #include "pp/protocol/shadow.h"
 
 namespace preshape {
@@ -65,6 +65,9 @@ class StepMachine {
 
   /// Where the answers to Describe, Trace and Collect go.
   Forecaster& stage(int64_t index) { return stages_.at(index).forecaster; }
+  Preparer& preparer(int64_t index) { return *stages_.at(index).preparer; }
+  /// In shadow mode: how long the warm-up round took here, and how much of that this rank worked.
+  void probed(double seconds, double own_seconds) { shadow_.probed(seconds, own_seconds); }
 
   StepMode mode() const { return rules_.terms.mode; }
   /// Whether preshape carries this step's tensors. Otherwise the warm-up round's own transfers do,
@@ -97,6 +100,8 @@ class StepMachine {
     Forecaster forecaster;
     std::optional<Boundary> upstream;
     std::optional<Boundary> downstream;
+    std::optional<Preparer> preparer;
+    bool assessed = false;
     bool forecast = false;
   };
   /// How far a step's start has come.
@@ -106,7 +111,10 @@ class StepMachine {
   auto stopping_on_error(const Work& work);
   std::optional<Action> decide(Goal goal, const Hop& hop);
   std::optional<Action> join();
-  std::optional<Action> pass_forecasts_on(bool all);
+  std::optional<Action> pass_guess_on(Local& local);
+  std::optional<Action> forecast(Local& local);
+  std::optional<Action> pass_forecasts_on(size_t awaited);
+  std::optional<Action> prime();
   std::optional<Action> start();
   std::optional<Action> finish();
   void end_step();
@@ -114,7 +122,6 @@ class StepMachine {
   void open_span(const Action& action, Goal goal);
   void close_span();
 
-  action::Prime choose_priming();
   void send_summary(const std::vector<std::string>& unprimed);
   std::optional<Action> log_summary();
   void catch_up();
@@ -139,6 +146,8 @@ class StepMachine {
   std::string step_name_;
   int64_t steps_ = 0;
   bool carries_ = false;
+  /// Whether the first stage has a new kind of shape in this step.
+  bool compiles_ = false;
   Shadow shadow_;
   std::optional<Round> round_;
   std::vector<std::string> summaries_;

@@ -28,7 +28,8 @@ std::string message_of(const Setup& setup) {
                            {"shadow", settings.activation == Activation::kShadow},
                            {"strict", settings.strict},
                            {"varies", !settings.fixed_shapes},
-                           {"primes", setup.primes}})
+                           {"primes", setup.primes},
+                           {"compiles", setup.compiles}})
       .dump();
 }
 
@@ -94,7 +95,7 @@ void Joining::adopt(const std::vector<Json>& all) {
   if (!is_on(setup_->settings)) return;
   const bool shadow = any("shadow");
   terms_ = {shadow ? StepMode::kShadow : StepMode::kPlanned, any("strict") && !shadow,
-            !any("varies") && !shadow, any("primes") && !shadow};
+            !any("varies") && !shadow, any("primes") && !shadow, any("compiles") && !shadow};
   for (int64_t rank = 0; rank < std::ssize(all); ++rank) {
     const std::string& obstacle = all[rank].at("obstacle").string();
     if (obstacle.empty()) continue;

@@ -14,8 +14,9 @@ struct Terms {
   StepMode mode = StepMode::kStock;
   bool strict = false;
   bool fixed_shapes = false;
-  /// Setup::primes, over all ranks.
+  /// Setup::primes and Setup::compiles, over all ranks.
   bool primes = false;
+  bool compiles = false;
 };
 
 /// The round with which a schedule's first step begins. It shows that the ranks run one job.

@@ -107,8 +107,9 @@ class Sifted(torch.nn.Sequential):
 
 def test_a_size_that_depends_on_values(tmp_path):
     model = Sifted(Sift(), Spread())
-    for index, stage in enumerate(model):
-        torch.jit.script(stage).save(tmp_path / f"stage{index}.pt")
+    tokens = torch.arange(32).view(2, 16)
+    trace(model[0], tokens).save(tmp_path / "stage0.pt")
+    trace(model[1], model[0](tokens)).save(tmp_path / "stage1.pt")
     options = model, train_in_python(model), "--model", tmp_path, "--preshape"
     for _ in ("cold", "warm"):
         check_training(tmp_path, *options, name="{rank}.{name}", ranks=2)

@@ -21,6 +21,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
 )
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.utils._pytree import tree_leaves
 
 from .._native import Error
 from .._nesting import Flat, flatten, unflatten
@@ -115,6 +116,7 @@ def _capture(stage: Any, forward: Forward, request: Request) -> dict[str, Any]:
         if request.effects
         else None
     )
+    inner = _note_sizes() if any(request.symbolic) else {}
     # Some C++ kernels take no symbolic size; their Python forms do.
     dispatcher = enable_python_dispatcher() if any(request.symbolic) else nullcontext()
     with fakes, stand_ins, dispatcher, constants, watch.following() if watch else nullcontext():
@@ -130,9 +132,27 @@ def _capture(stage: Any, forward: Forward, request: Request) -> dict[str, Any]:
             return failure(f"the size of its {where} depends on tensor values", True)
         outputs.append({**kind._replace(shape=shape).to_json(), "name": f"output{index}"})
     findings = {**symbols.findings(), "outputs": outputs, "nesting": flat.nesting}
+    findings["inner"] = sorted({symbols.text(size) for size in inner.values()} - {None}, key=str)
+    findings["communicates"] = constants.communicates
     if watch:
         findings["effects"] = ", ".join(watch.effects(constants.was_written)[:3])
     return findings
+
+
+def _note_sizes() -> dict[Any, torch.SymInt]:
+    """Gathers the symbolic sizes that any module is called with from now on."""
+    found: dict[Any, torch.SymInt] = {}
+    call = nn.Module.__call__
+
+    def noting(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        for leaf in tree_leaves((args, kwargs)):
+            for size in leaf.shape if isinstance(leaf, torch.Tensor) else (leaf,):
+                if isinstance(size, torch.SymInt):
+                    found[size.node.expr] = size
+        return call(module, *args, **kwargs)
+
+    nn.Module.__call__ = noting
+    return found
 
 
 def _explain(error: Exception) -> str:

@@ -193,6 +193,45 @@ def whole_iteration(modules: list[nn.Module]) -> Iterator[None]:
         yield
 
 
+class _LocalGather:
+    """Takes the place of FSDP's all-gather, and repeats this rank's shard."""
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, *_: Any, **__: Any
+    ) -> None:
+        output_tensor.view(-1, input_tensor.numel()).copy_(input_tensor.flatten().clone())
+
+
+def can_run_alone(modules: list[nn.Module]) -> bool:
+    """Whether `without_peers` can stand in for all that the wrappers and DTensors exchange."""
+    wrappers = DistributedDataParallel | FullyShardedDataParallel
+    return (
+        not any(isinstance(module, wrappers) for module in modules)
+        and all(mesh.size() == 1 for mesh in _meshes(modules))
+        and all(
+            hasattr(group, "_all_gather_comm")
+            and group._all_gather_result is None
+            and (group.is_sharded or group.is_unsharded)
+            for group in _groups(modules)
+        )
+    )
+
+
+@contextmanager
+def without_peers(modules: list[nn.Module]) -> Iterator[None]:
+    """FSDP gathers weights of the right shapes locally. Each group ends as sharded as it began, so
+    the real collectives that follow still match those of the peers."""
+    with Patches() as patches:
+        for group in _groups(modules):
+            patches.set(group, "_all_gather_comm", _LocalGather())
+            if group.is_unsharded:
+                patches.set(group, "reshard", lambda: None)
+        yield
+
+
 def recover(modules: list[nn.Module]) -> None:
     """After a forward or a backward that raised, which leaves FSDP in the middle of it."""
     for state in _states(modules).values():

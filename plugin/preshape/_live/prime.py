@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,13 @@ def is_compiled(module: nn.Module) -> bool:
     )
 
 
-def invent(layouts: Layouts, kinds: Sequence[TensorType]) -> list[torch.Tensor]:
+def holds_integers(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex or dtype == torch.bool)
+
+
+def invent(
+    layouts: Layouts, kinds: Sequence[TensorType], integers: Sequence[int]
+) -> list[torch.Tensor]:
     """Values between -1 and 1 spread over a router's experts, and are valid if cast to indices."""
     generator = torch.Generator().manual_seed(0)
 
@@ -43,14 +50,16 @@ def invent(layouts: Layouts, kinds: Sequence[TensorType]) -> list[torch.Tensor]:
         values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
         return values.sub_(0.5).mul_(1.8).to(device, dtype)
 
-    return [
-        layouts.wrap(layouts.local(kind, torch.ones if kind.dtype == torch.bool else varied), kind)
-        for kind in kinds
-    ]
+    def tensor(kind: TensorType, integer: int) -> torch.Tensor:
+        if holds_integers(kind.dtype):
+            return layouts.local(kind, partial(torch.full, fill_value=integer))
+        return layouts.local(kind, torch.ones if kind.dtype == torch.bool else varied)
+
+    return [layouts.wrap(tensor(*pair), pair[0]) for pair in zip(kinds, integers, strict=True)]
 
 
 @dataclass
-class Rehearsal:
+class Run:
     """One stage's priming run. Making it takes the copies, and `run` is all that communicates."""
 
     stage: Any

@@ -16,7 +16,7 @@ from .adapters import Adapter
 from .executor import Executor, StageState
 from .links import Links
 from .machine import Activation, Machine, Mode, Settings
-from .priming import Primer
+from .priming import Primer, warmth_of
 from .recorder import Recorder
 
 # How long a failed transfer waits for the reason that its peer may have left.
@@ -57,7 +57,14 @@ class Driver:
             self.mark_initialized(schedule, True)
         elif not self._carrying:
             with self.recorder.span("probe"), self.recorder.counting(forwards=True):
-                return method(*args, **kwargs)
+                if (
+                    self._mode != Mode.SHADOW
+                    or self.machine is None
+                    or not stock.will_probe(schedule, self._adapter)
+                ):
+                    return method(*args, **kwargs)
+                with stock.timing_probe(topology.stages_of(schedule), self.machine):
+                    return method(*args, **kwargs)
         return None
 
     def mark_initialized(self, schedule: Any, value: bool) -> None:
@@ -98,6 +105,8 @@ class Driver:
             "schedule": "a schedule",
             "obstacle": max(map(self._adapter.obstacle, stages)),
             "primes": any(map(self._primer.wants, stages)),
+            "compiles": any(warmth_of(stage.submod).compiled for stage in stages),
+            "whole_job": stages[0].group_size == dist.get_world_size(),
             "timeout": links.timeout(),
         }
         machine = Machine(links, setup | self._setup)

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from .._live import parallel
 from .._live.arguments import Arguments
-from .._live.key import StageKey, surroundings
+from .._live.key import StageKey, modules_of, surroundings
 from .._patches import Patches
-from .._tensors import Layouts
-from . import connect, machine, priming, stock
+from .._tensors import Layouts, TensorType
+from . import connect, cues, machine, priming, stock
 from .adapters import Adapter
 from .buffers import BufferPool
 from .carrier import Carrier
@@ -50,6 +51,7 @@ class Executor:
     arguments: dict[str, Any]
 
     def __post_init__(self) -> None:
+        self._cues: dict[int, machine.Cue] = {}
         names = ("arg_mbs", "kwarg_mbs")
         args, kwargs = self.schedule._check_inputs(*map(self.arguments.get, names))
         # Every stage gets a microbatch's keywords, and only the first its other arguments.
@@ -85,6 +87,8 @@ class Executor:
             carrier = Carrier(stage, self.adapter, self.machine, self.perform, layouts, ports)
             self.recorder.charge(carrier, stage, patches)
             carrier.install(self.schedule._n_microbatches, patches)
+        if self._cues:
+            cues.install(self._cues, self.stages, self.machine, patches)
 
     def perform(self, action: machine.Action) -> None:
         match action:
@@ -102,31 +106,43 @@ class Executor:
             case machine.Connect():
                 with self.recorder.counting(forwards=False):
                     connect.connect(list(self.stages.values()), self.adapter, self.machine.links)
-            case machine.Prime(received):
-                given = {index: each[0] for index, each in self._given.items()}
+            case machine.Prime():
+                self._cues = action.cues
                 try:
-                    self.primer.prime(self.schedule, received, given, self.arguments)
+                    self.primer.prime(self.schedule, action, self._given, self.arguments)
                 except Exception as error:
                     self.machine.links.abort(error)
                     raise
 
     def _key(self, index: int) -> dict[str, Any]:
         try:
-            return self.states[index].key.take(
-                self.stages[index].submod, self.schedule._has_backward
-            )
+            module = self.stages[index].submod
+            key = self.states[index].key.take(module, self.schedule._has_backward)
+            return key if index else key | _embedding(module)
         except Exception as error:
             return {"obstacle": ascii(f"describing it raised {error!r}")[1:-1]}
 
     def _stage_step(self, stage: Any, mode: Mode) -> StageStep:
         index, module, adapter = stage.stage_index, stage.submod, self.adapter
         condition = id(module), module.training, *surroundings(torch.device(stage.device)).values()
-        step = StageStep(index, self._given[index], hash(condition))
+        step = StageStep(
+            index, self._given[index], hash(condition), priming.warmth_of(module).handle
+        )
+        self.primer.describe(self.schedule, stage, step)
         if mode == Mode.PLANNED:
             step.declared = adapter.declared_outputs(stage)
-            self.primer.describe(self.schedule, stage, step)
         elif adapter.declares(stage, self.schedule._has_backward):
             step.stock_outputs = adapter.declared_outputs(stage)
         elif not stock.will_probe(self.schedule, adapter):
             step.stock_outputs = adapter.probed_outputs(stage)
         return step
+
+
+def _embedding(module: torch.nn.Module) -> dict[str, Any]:
+    """The type of a row of the stage's first table."""
+    for item in (modules := modules_of(module)):
+        if isinstance(item, torch.nn.Embedding):
+            record = parallel.sharded_parameters(modules).get((id(item), "weight"))
+            dtype = (record and record.mp_policy.param_dtype) or item.weight.dtype
+            return {"embedding": TensorType((item.embedding_dim,), dtype).to_json()}
+    return {}

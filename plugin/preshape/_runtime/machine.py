@@ -51,9 +51,11 @@ class StageStep:
     index: int
     given: list[Arguments]
     condition: int
+    warmth: int
     declared: list[TensorType] | None = None
     stock_outputs: list[TensorType] | None = None
-    worth_priming: bool = False
+    slow_at_first: bool = False
+    compiled: bool = False
     stock_probes: bool = False
     has_sample: bool = False
 
@@ -84,8 +86,26 @@ class Connect:
 
 
 @dataclass(frozen=True)
+class Cue:
+    reads_ranges: bool
+    # For each microbatch.
+    dynamic: list[tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    stage: int
+    microbatch: int
+    alone: bool
+    received: Payload
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Prime:
-    received: dict[int, Payload]
+    opening: bool
+    cues: dict[int, Cue]
+    rehearsals: list[Rehearsal]
 
 
 Action = Describe | Trace | Collect | Connect | Prime
@@ -98,13 +118,24 @@ class Crossing(NamedTuple):
     routes: list[int]
 
 
+def _read_prime(reply: Iterator[int]) -> Prime:
+    prime = Prime(next(reply) == 1, {}, [])
+    for _ in range(next(reply)):
+        stage, reads_ranges, count = next(reply), next(reply) == 1, next(reply)
+        prime.cues[stage] = Cue(reads_ranges, [words.read_list(reply) for _ in range(count)])
+    for stage in reply:
+        head = stage, next(reply), next(reply) == 1
+        prime.rehearsals.append(Rehearsal(*head, words.read_payload(reply), words.read_list(reply)))
+    return prime
+
+
 def _read_action(code: int, reply: Iterator[int]) -> Action:
     if code == _DESCRIBE:
         return Describe(next(reply))
     if code == _COLLECT:
         return Collect(next(reply), next(reply) / 1e3)
     if code == _PRIME:
-        return Prime({stage: words.read_payload(reply) for stage in reply})
+        return _read_prime(reply)
     if code == _TRACE:
         head = next(reply), next(reply), next(reply) == 1, words.read_payload(reply)
         return Trace(*head, [tuple(next(reply) for _ in range(count)) for count in reply])
@@ -146,8 +177,10 @@ class Machine:
         """Returns whether preshape carries the step's tensors."""
         request = [_BEGIN, int(training), count, len(stages)]
         for stage in stages:
-            request += (stage.index, stage.condition)
-            request += map(int, (stage.worth_priming, stage.stock_probes, stage.has_sample))
+            request += (stage.index, stage.condition, stage.warmth)
+            request += map(
+                int, (stage.slow_at_first, stage.compiled, stage.stock_probes, stage.has_sample)
+            )
             for kinds in (stage.declared, stage.stock_outputs):
                 request += [0] if kinds is None else [1, *words.tensors(kinds)]
             given = [words.inputs(arguments) for arguments in dict.fromkeys(stage.given)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -11,25 +12,44 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from .._live import parallel
 from .._live.arguments import Arguments
+from .._live.dynamic import DynamicSizes
 from .._live.key import modules_of
-from .._live.prime import Rehearsal, invent, is_compiled
+from .._live.prime import Run, invent, is_compiled
 from .._native import Error, call
 from .._nesting import arguments_of
 from .._patches import Patches
 from .._tensors import Layouts, TensorType, type_of
 from .adapters import Adapter
 from .links import Links
-from .machine import Priming, StageStep
+from .machine import Prime, Priming, Rehearsal, StageStep
 from .topology import stages_of
-from .words import Payload
 
-# For each module, whether it has had its first training step and its first evaluation step.
-_warm: MutableMapping[Any, set[bool]] = weakref.WeakKeyDictionary()
 _COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "reduce")
 _COLLECTIVES += ("broadcast", "scatter", "gather", "send", "recv", "barrier")
+
+
+class Warmth:
+    """pp/protocol's record of what a module has met, which outlives its schedules."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.handle, self.compiled = call("warmth", 0), is_compiled(module)
+        weakref.finalize(self, _close, self.handle, os.getpid())
+
+
+def _close(handle: int, pid: int) -> None:
+    if os.getpid() == pid:
+        call("warmth", handle)
+
+
+_warmths: MutableMapping[nn.Module, Warmth] = weakref.WeakKeyDictionary()
+
+
+def warmth_of(module: nn.Module) -> Warmth:
+    return _warmths.get(module) or _warmths.setdefault(module, Warmth(module))
 
 
 class Primer:
@@ -40,78 +60,94 @@ class Primer:
     def wants(self, stage: Any) -> bool:
         if self._policy != Priming.AUTO:
             return self._policy == Priming.ALWAYS
-        return torch.device(stage.device).type != "cpu" or is_compiled(stage.submod)
+        return warmth_of(stage.submod).compiled or torch.device(stage.device).type != "cpu"
 
     def describe(self, schedule: Any, stage: Any, step: StageStep) -> None:
         """Fills in what the machine needs to choose the stages."""
-        training = schedule._has_backward
-        if training not in self._opened:
-            step.worth_priming = training not in _warm.get(stage.submod, ()) and self.wants(stage)
-            step.stock_probes = self._stock_probes(stage, training)
-            step.has_sample = self._sample(stage) is not None
+        step.slow_at_first, step.compiled = self.wants(stage), warmth_of(stage.submod).compiled
+        if schedule._has_backward not in self._opened:
+            step.stock_probes = self._stock_probes(stage, schedule._has_backward)
+            step.has_sample = self._sample(stage) is not None and not self._opened
 
     def prime(
         self,
         schedule: Any,
-        received: dict[int, Payload],
-        given: dict[int, Arguments],
+        action: Prime,
+        given: dict[int, list[Arguments]],
         arguments: dict[str, Any],
     ) -> None:
-        training, stages = schedule._has_backward, stages_of(schedule)
-        samples = {
-            stage: self._checked_sample(stage, received[stage.stage_index].kinds)
-            for stage in stages
-            if stage.stage_index in received
-        }
-        for stage in stages:
-            index, modules = stage.stage_index, modules_of(stage.submod)
-            peers, rehearsal = parallel.peer_groups(modules, training), None
-            if index in received and not parallel.holds_unreduced_gradients(modules):
-                inputs = received[index], samples[stage], given[index]
-                try:
-                    rehearsal = self._rehearsal(schedule, stage, *inputs, arguments)
-                except Exception as error:
-                    _warn(stage, error)
-            # Ranks that share a stage all prime it or none, or their collectives would not match.
-            if _unanimous(peers, rehearsal is not None) and rehearsal is not None:
-                with (
-                    parallel.gradients_set_aside(parallel.trained_parameters(modules)),
-                    self._adapter.probing(schedule, [stage]),
-                ):
-                    _run(rehearsal, peers)
-            _warm.setdefault(stage.submod, set()).add(training)
-        self._opened.add(training)
+        def run_of(stage: Any, rehearsal: Rehearsal) -> Run | None:
+            if parallel.holds_unreduced_gradients(modules_of(stage.submod)):
+                return None
+            sample = (
+                None if rehearsal.alone else self._checked_sample(stage, rehearsal.received.kinds)
+            )
+            dynamic.sizes = action.cues[rehearsal.stage].dynamic[rehearsal.microbatch]
+            try:
+                own = given[rehearsal.stage][rehearsal.microbatch]
+                return self._make_run(schedule, stage, rehearsal, sample, own, arguments)
+            except Exception as error:
+                _warn(stage, error)
+                return None
+
+        with Patches() as patches:
+            dynamic = DynamicSizes(patches)
+            for stage in stages_of(schedule):
+                modules = modules_of(stage.submod)
+                own = [each for each in action.rehearsals if each.stage == stage.stage_index]
+                if action.opening:
+                    # Ranks that share a stage all prime it or none, so that their collectives match.
+                    run = run_of(stage, own.pop(0)) if own and not own[0].alone else None
+                    peers = parallel.peer_groups(modules, schedule._has_backward)
+                    if _unanimous(peers, run is not None) and run is not None:
+                        self._rehearse(schedule, run, peers)
+                for rehearsal in own:
+                    sharded = any(kind.sharding for kind in rehearsal.received.kinds)
+                    if sharded or not parallel.can_run_alone(modules):
+                        break
+                    with parallel.without_peers(modules):
+                        if (run := run_of(stage, rehearsal)) is not None:
+                            self._rehearse(schedule, run, [])
+        if action.opening:
+            self._opened.add(schedule._has_backward)
+
+    def _rehearse(self, schedule: Any, run: Run, peers: list[dist.ProcessGroup]) -> None:
+        parameters = parallel.trained_parameters(modules_of(run.stage.submod))
+        with parallel.gradients_set_aside(parameters), self._adapter.probing(schedule, [run.stage]):
+            _run(run, peers)
 
     def _stock_probes(self, stage: Any, training: bool) -> bool:
         first = not self._opened or self._adapter.probes_again()
         return first and not self._adapter.declares(stage, training)
 
-    def _rehearsal(
+    def _make_run(
         self,
         schedule: Any,
         stage: Any,
-        received: Payload,
+        rehearsal: Rehearsal,
         sample: list[torch.Tensor] | None,
         given: Arguments,
         arguments: dict[str, Any],
-    ) -> Rehearsal:
+    ) -> Run:
+        received, microbatch = rehearsal.received, rehearsal.microbatch
         if sample is None:
-            tensors = invent(Layouts(stage, {}), received.kinds)
+            tensors = invent(Layouts(stage, {}), received.kinds, rehearsal.values)
         else:
             dense = torch.contiguous_format
             tensors = [t.detach().to(stage.device, copy=True, memory_format=dense) for t in sample]
         for tensor, kind in zip(tensors, received.kinds, strict=True):
             tensor.requires_grad_(kind.gradient)
-        probed = self._stock_probes(stage, schedule._has_backward)
+        probed = not rehearsal.alone and self._stock_probes(stage, schedule._has_backward)
         loss, state, function = None, None, schedule._loss_fn
         # Nothing has shown that the loss changes no state, so it runs only where it may.
-        permitted = (probed and schedule._has_backward) or self._policy == Priming.ALWAYS
+        forced = self._policy == Priming.ALWAYS and not rehearsal.alone
+        permitted = (probed and schedule._has_backward) or forced
         if stage.is_last and function is not None and arguments.get("target_mbs") and permitted:
-            own = (getattr(schedule, "_loss_kwarg_mbs", None) or [{}])[0]
+            own = each[microbatch] if (each := getattr(schedule, "_loss_kwarg_mbs", None)) else {}
             options = {**(arguments.get("loss_kwargs") or {}), **own}
-            loss = partial(_loss, function, arguments["target_mbs"][0], options)
+            loss = partial(_loss, function, arguments["target_mbs"][microbatch], options)
             state = loss.args, getattr(function, "__self__", None)
-        return Rehearsal(
+        return Run(
             stage,
             partial(self._adapter.forward, stage),
             received.form._replace(tensors=tensors),
@@ -128,7 +164,8 @@ class Primer:
         return None if stage.is_first else sample
 
     def _checked_sample(self, stage: Any, kinds: Any) -> list[torch.Tensor] | None:
-        if (sample := self._sample(stage)) is None:
+        # A later step may have other shapes, and by then valid integers are known.
+        if (sample := self._sample(stage)) is None or self._opened:
             return None
         tensors = list(arguments_of(sample))
         if not all(isinstance(item, torch.Tensor) for item in tensors):
@@ -169,7 +206,7 @@ def _warn(stage: Any, error: Exception) -> None:
     call("warn", f"stage {stage.stage_index} could not be primed: {type(error).__name__}: {cause}")
 
 
-def _run(rehearsal: Rehearsal, peers: list[dist.ProcessGroup]) -> None:
+def _run(rehearsal: Run, peers: list[dist.ProcessGroup]) -> None:
     """A failure costs only the priming, if the peers have all made the same collectives."""
     before, failure = [group._get_sequence_number_for_group() for group in peers], None
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ class Recorder:
         self._folder = folder
         self._stages: list[Any] = []
         self._steps, self._training, self._start = 0, True, 0.0
+        self._graphs = 0
         self._spans: list[dict[str, Any]] = []
         self._counts = {"warmup_messages": 0, "probe_forwards": 0}
 
@@ -36,7 +38,7 @@ class Recorder:
         self._stages, self._training, self.own_seconds = stages, training, 0.0
         self._steps += 1
         self._spans, self._counts = [], dict.fromkeys(self._counts, 0)
-        self._start = self._now()
+        self._start, self._graphs = self._now(), _compiled_graphs()
         try:
             yield
         finally:
@@ -54,6 +56,7 @@ class Recorder:
             "seconds": self._now() - self._start,
             "own_seconds": self.own_seconds,
             "traces": 0,
+            "compiles": max(_compiled_graphs() - self._graphs, 0),
             "spans": self._spans,
             **self._counts,
         }
@@ -127,6 +130,11 @@ class Recorder:
             if device.type != "cpu":
                 torch.accelerator.current_stream(device).synchronize()
         return time.time()
+
+
+def _compiled_graphs() -> int:
+    compiler = sys.modules.get("torch._dynamo.utils")
+    return compiler.counters["stats"]["unique_graphs"] if compiler else 0
 
 
 def _after(method: Callable[..., Any], action: Callable[[], None]) -> Callable[..., Any]:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+
+import torch.distributed as dist
 
 from .._native import Error, call
 from .._nesting import flatten
@@ -14,10 +19,39 @@ from .adapters import Adapter
 from .machine import FORWARD, Machine, Perform
 from .topology import initialized_flags
 
+_PROBES = ("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference")
+
 
 def will_probe(schedule: Any, adapter: Adapter) -> bool:
     forward, backward = (getattr(schedule, name) for name in initialized_flags(schedule))
     return not forward or (adapter.probes_again() and backward != schedule._has_backward)
+
+
+@contextmanager
+def timing_probe(stages: list[Any], machine: Machine) -> Iterator[None]:
+    """Tells the machine how long the round takes, and how much of that is this rank's own work."""
+    began, own, depth = time.perf_counter(), 0.0, 0
+
+    def timed(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+        def run(*args: Any, **kwargs: Any) -> Any:
+            nonlocal own, depth
+            start, depth = time.perf_counter(), depth + 1
+            result = function(*args, **kwargs)
+            depth -= 1
+            if sign > 0 or depth:
+                own += sign * (time.perf_counter() - start)
+            return result
+
+        return run
+
+    with Patches() as patches:
+        for stage, name in itertools.product(stages, _PROBES):
+            if hasattr(stage, name):
+                patches.set(stage, name, timed(getattr(stage, name), 1))
+        for name in ("recv_object_list", "send_object_list"):
+            patches.set(dist, name, timed(getattr(dist, name), -1))
+        yield
+    machine.ask("probed", {"seconds": time.perf_counter() - began, "own": own})
 
 
 def after_each_forward(stage: Any, action: Callable[[int, Any], None], patches: Patches) -> None:

@@ -12,6 +12,7 @@ Run run_of(const std::vector<StepRecord>& records) {
   for (const StepRecord& record : records) ranks[record.rank].push_back(&record);
   Run run;
   for (const StepRecord& record : records) {
+    run.compiles += record.compiles;
     for (const BoundaryRecord& boundary : record.boundaries) {
       run.headers += boundary.headers;
       run.corrections += boundary.corrections;
@@ -25,23 +26,38 @@ Run run_of(const std::vector<StepRecord>& records) {
     steps = std::min(steps, own.size());
   }
   std::vector<double> later;
+  std::vector<double> slow;
   for (size_t index = 0; index < steps; ++index) {
     double entered = 0;
     double left = 0;
     bool steady = true;
+    bool starts_up = index == 0;
+    std::vector<int64_t> compiles;
     for (const auto& [rank, own] : ranks) {
       entered = std::max(entered, own[index]->start);
       left = std::max(left, own[index]->start + own[index]->seconds);
       steady = steady && own[index]->step > 1 && own[index]->training == own.front()->training;
+      compiles.push_back(own[index]->compiles);
+      starts_up = starts_up || own[index]->traces > 0 || own[index]->probe_forwards > 0 ||
+                  own[index]->step == 1;
     }
+    const bool compiled = std::ranges::max(compiles) > 0;
+    if (compiled)
+      run.compiled.push_back({static_cast<int64_t>(index) + 1, left - entered, compiles});
+    if (compiled || starts_up) slow.push_back(left - entered);
     if (index == 0) {
       run.origin = entered;
       run.first_seconds = left - entered;
-    } else if (steady) {
+    } else if (steady && !compiled) {
       later.push_back(left - entered);
     }
   }
-  if (const auto spread = spread_of(later)) run.steady_seconds = spread->median;
+  if (const auto spread = spread_of(later)) {
+    run.steady_seconds = spread->median;
+    double above = 0;
+    for (const double seconds : slow) above += std::max(seconds - spread->median, 0.0);
+    run.startup_seconds = above;
+  }
   return run;
 }
 

@@ -9,6 +9,15 @@
 
 namespace preshape::cli {
 
+/// A step in which some rank compiled.
+struct CompiledStep {
+  /// Counts the trainer's steps, from 1.
+  int64_t step = 0;
+  double seconds = 0;
+  /// In rank order.
+  std::vector<int64_t> compiles;
+};
+
 /// What one execution of the trainer reported.
 struct Run {
   /// Each rank's first step, in rank order.
@@ -17,10 +26,14 @@ struct Run {
   double origin = 0;
   /// From `origin` until the last rank left that step.
   double first_seconds = 0;
-  /// The median of the later steps, each timed like the first.
+  /// The median of the later steps that compiled nothing, each timed like the first.
   std::optional<double> steady_seconds;
+  /// The time above that in the first step, and in each that probed, traced, primed or compiled.
+  std::optional<double> startup_seconds;
+  std::vector<CompiledStep> compiled;
   int64_t warmup_messages = 0;
   /// Over all ranks and steps.
+  int64_t compiles = 0;
   int64_t headers = 0;
   int64_t corrections = 0;
   /// Of the first step. One rank's miss makes it a miss.

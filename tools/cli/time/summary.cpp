@@ -34,13 +34,26 @@ Json ranks_json(const Run& run, const std::vector<std::string>& names) {
   return ranks;
 }
 
+Json compiled_json(const Run& run) {
+  Json::Array steps;
+  for (const CompiledStep& each : run.compiled) {
+    steps.emplace_back(Json::Object{{"step", each.step},
+                                    {"seconds", each.seconds},
+                                    {"compiles", Json::array_of(each.compiles)}});
+  }
+  return steps;
+}
+
 Json series_json(const Series& series, const Series& off, const std::vector<std::string>& names) {
   std::vector<double> first, steady, messages, first_speedup, steady_speedup, headers, corrections;
+  std::vector<double> startup, compiles;
   for (size_t i = 0; i < series.runs.size(); ++i) {
     const Run& run = series.runs[i];
     first.push_back(run.first_seconds);
     messages.push_back(static_cast<double>(run.warmup_messages));
     if (run.steady_seconds) steady.push_back(*run.steady_seconds);
+    if (run.startup_seconds) startup.push_back(*run.startup_seconds);
+    compiles.push_back(static_cast<double>(run.compiles));
     headers.push_back(static_cast<double>(run.headers));
     corrections.push_back(static_cast<double>(run.corrections));
     if (i >= off.runs.size()) continue;
@@ -56,6 +69,9 @@ Json series_json(const Series& series, const Series& off, const std::vector<std:
       {"warmup_messages", spread_json(messages)},
       {"first_step_speedup", spread_json(first_speedup)},
       {"steady_step_speedup", spread_json(steady_speedup)},
+      {"startup_seconds", spread_json(startup)},
+      {"compiles", spread_json(compiles)},
+      {"compiled_steps", series.runs.empty() ? Json::Array() : compiled_json(series.typical())},
       {"headers", spread_json(headers)},
       {"corrections", spread_json(corrections)},
       {"cache", series.runs.empty() ? Json() : outcome_name(series.typical().cache)},
@@ -99,8 +115,10 @@ Table settings_table(const Json& summary, const Comparison& comparison) {
   add("  speed-up", "first_step_speedup", ratio);
   add("steady step", "steady_step_seconds", duration_text);
   add("  speed-up", "steady_step_speedup", ratio);
+  add("start-up cost", "startup_seconds", duration_text);
   const auto count = [](double value) { return fixed(value, 0); };
   add("warm-up messages", "warmup_messages", count);
+  add("compiles", "compiles", count);
   add("headers", "headers", count);
   add("corrections", "corrections", count);
   table.push_back({"cache"});
@@ -125,6 +143,19 @@ Table phases_table(const Json& summary, const Comparison& comparison) {
   return table;
 }
 
+std::string compiled_text(const Comparison& comparison) {
+  Table table = {{"", "step", "time", "compiles on each rank"}};
+  for (const Series& series : comparison) {
+    if (series.runs.empty()) continue;
+    for (const CompiledStep& each : series.typical().compiled) {
+      table.push_back(
+          {series.name, cat(each.step), duration_text(each.seconds), join(each.compiles)});
+    }
+  }
+  return table.size() == 1 ? ""
+                           : "\nThe steps that compiled, in the median run\n\n" + aligned(table);
+}
+
 }  // namespace
 
 Json summary_json(const Comparison& comparison) {
@@ -143,7 +174,7 @@ std::string summary_text(const Comparison& comparison) {
              "; a speed-up is against the run of off beside it\n\n",
              aligned(settings_table(summary, comparison)),
              "\nThe first step by rank and phase, in the median run\n\n",
-             aligned(phases_table(summary, comparison)));
+             aligned(phases_table(summary, comparison)), compiled_text(comparison));
 }
 
 }  // namespace preshape::cli

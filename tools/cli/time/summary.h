@@ -9,7 +9,8 @@ namespace preshape::cli {
 /// The figures that `preshape time --json` prints. docs/timing.md names the fields.
 Json summary_json(const Comparison& comparison);
 
-/// The same figures as two tables: the settings side by side, and the first step by rank and phase.
+/// The same figures as tables: the settings side by side, the first step, and the steps that
+/// compiled.
 std::string summary_text(const Comparison& comparison);
 
 }  // namespace preshape::cli

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <set>
+#include <tuple>
+
+#include "pp/protocol/habits.h"
+
+namespace preshape {
+
+/// A place in a StageInputs: a tensor and one of its dimensions.
+using Dimension = std::pair<size_t, size_t>;
+using Dimensions = std::set<Dimension>;
+/// Sizes by their value, since that is all that survives the eager code between compiled blocks.
+using Sizes = std::set<int64_t>;
+
+/// The inputs that a stage is taken to have been compiled for. It follows torch.compile's default:
+/// a size is static until it has had two values, and 0 and 1 always are.
+class Compilations {
+ public:
+  /// `setting` stands for all else that a compiled graph depends on, such as the mode.
+  bool covers(int64_t setting, const StageInputs& inputs) const;
+  /// `varying` are the sizes that the compiler is told to treat as dynamic.
+  void add(int64_t setting, const StageInputs& inputs, const Sizes& varying);
+
+ private:
+  struct Pattern {
+    int64_t setting = 0;
+    std::string layout;
+    /// With -1 for a dynamic size.
+    Shapes shapes;
+  };
+
+  std::vector<Pattern> patterns_;
+};
+
+/// What one module has met in this process. It outlives schedules, which some trainers rebuild for
+/// each batch.
+class Warmth {
+ public:
+  bool has_run(bool training) const { return modes_.contains(training); }
+  bool has_run() const { return !modes_.empty(); }
+  void begin(bool training) { modes_.insert(training); }
+
+  /// Takes over what an earlier run has left.
+  void inherit(bool training, const Habits& habits);
+  /// The dimensions that have varied lately, or have another size than they last had.
+  Dimensions varying(bool training, const StageInputs& inputs) const;
+  /// Null unless some integers are known to be valid for these inputs.
+  const Habit* valid_values(const StageInputs& inputs, const Signature& received) const;
+
+  /// After a step, with the real inputs of its microbatches.
+  void observe(bool training, const std::vector<StageInputs>& microbatches);
+  void observe(bool training, const StageInputs& inputs, const Signature& received,
+               const std::vector<ValueRange>& ranges);
+  Habits habits(bool training) const;
+  /// Counts the changes to habits().
+  int64_t changes() const { return changes_; }
+
+  Compilations compilations;
+
+ private:
+  struct History {
+    Shapes last;
+    /// For each dimension that has varied, the steps of one size after which it is forgotten.
+    std::map<Dimension, int64_t> varied;
+    Habit values;
+  };
+
+  std::set<bool> modes_;
+  /// By mode and layout.
+  std::map<std::pair<bool, std::string>, History> histories_;
+  int64_t changes_ = 0;
+};
+
+/// Where two lists of shapes of one layout differ. Nothing if either is empty.
+Dimensions differences(const Shapes& left, const Shapes& right);
+
+}  // namespace preshape

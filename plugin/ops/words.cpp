@@ -136,6 +136,7 @@ Step WordReader::step() {
   for (int64_t stages = next(); stages > 0; --stages) {
     StageStep& stage = found.stages.emplace_back(StageStep{.index = next(), .condition = next()});
     stage.warmth = warmths().at(next());
+    stage.warmth->compilations.dynamism = static_cast<Dynamism>(next());
     for (bool* flag :
          {&stage.slow_at_first, &stage.compiled, &stage.stock_probes, &stage.has_sample}) {
       *flag = next() != 0;

@@ -25,6 +25,7 @@ enum class Subject : uint8_t {
   kRound,
   kSummary,
   kTie,
+  kExcuse,
 };
 
 /// Messages from one rank on one topic arrive in order.

@@ -107,6 +107,8 @@ namespace action {
 struct Wait {
   int64_t rank = 0;
   const char* what = "";
+  /// The stage whose forecast it is, if it is one.
+  std::optional<int64_t> stage;
 };
 /// Call described().
 struct Describe {

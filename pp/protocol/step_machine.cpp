@@ -172,7 +172,7 @@ std::optional<Action> StepMachine::pass_forecasts_on(size_t awaited) {
     if (local.forecaster.needs_key()) return action::Describe{index};
     const bool heard = !local.upstream || local.upstream->listen(step_name_);
     if (auto action = heard ? forecast(local) : pass_guess_on(local)) return action;
-    if (!heard && waits && !wait) wait = action::Wait{local.upstream->peer(), "forecast"};
+    if (!heard && waits && !wait) wait = action::Wait{local.upstream->peer(), "forecast", index};
   }
   return wait;
 }
@@ -271,7 +271,7 @@ std::optional<Action> StepMachine::decide(Goal goal, const Hop& hop) {
   if (goal == Goal::kFinished) return finish();
   if (auto action = pass_forecasts_on(0)) return action;
   Boundary& end = boundary(hop, false);
-  if (!stages_.at(hop.stage).forecast) return action::Wait{end.peer(), "forecast"};
+  if (!stages_.at(hop.stage).forecast) return action::Wait{end.peer(), "forecast", hop.stage};
   const bool known = goal == Goal::kReceives
                          ? end.receives(hop.direction, hop.microbatch) != nullptr
                          : end.arrival(hop.direction, hop.microbatch) != nullptr;
@@ -285,6 +285,19 @@ std::optional<Action> StepMachine::next(Goal goal, const Hop& hop) {
   return action;
 }
 
+// A forecast may be late because of any rank upstream. One that is only waiting itself says so, and
+// gets more time, so that the error comes from the neighbour of the rank that is at fault.
+bool StepMachine::has_patience(const action::Wait& wait, double waited) {
+  const double limit = setup_.timeout_seconds;
+  if (!wait.stage || waited < limit / 2) return waited < limit;
+  const std::optional<Boundary>& downstream = stages_.at(*wait.stage).downstream;
+  if (downstream && !std::exchange(excused_self_, true)) {
+    links_->send(downstream->peer(), {Subject::kExcuse, *wait.stage}, "");
+  }
+  while (links_->take(wait.rank, {Subject::kExcuse, *wait.stage - 1})) excused_peer_ = true;
+  return waited < (excused_peer_ ? 1.5 : 1) * limit;
+}
+
 std::optional<Action> StepMachine::pursue(Goal goal, const Hop& hop) {
   while (true) {
     const int64_t seen = links_->arrivals();
@@ -292,6 +305,7 @@ std::optional<Action> StepMachine::pursue(Goal goal, const Hop& hop) {
     const auto* wait = action ? std::get_if<action::Wait>(&*action) : nullptr;
     if (wait == nullptr) {
       waiting_since_.reset();
+      excused_self_ = excused_peer_ = false;
       return action;
     }
     const double began = seconds_now();
@@ -300,7 +314,7 @@ std::optional<Action> StepMachine::pursue(Goal goal, const Hop& hop) {
     const double now = seconds_now();
     waited_ += now - began;
     if (arrived) continue;
-    if (now - *waiting_since_ < setup_.timeout_seconds) return action;
+    if (has_patience(*wait, now - *waiting_since_)) return action;
     const std::string reason = silence(*links_, wait->rank, wait->what, setup_.timeout_seconds);
     links_->abort(reason);
     throw Error(reason);

@@ -118,6 +118,7 @@ class StepMachine {
   std::optional<Action> start();
   std::optional<Action> finish();
   void end_step();
+  bool has_patience(const action::Wait& wait, double waited);
   Boundary& boundary(const Hop& hop, bool sending);
   void open_span(const Action& action, Goal goal);
   void close_span();
@@ -159,6 +160,8 @@ class StepMachine {
   double start_seconds_ = 0;
   double waited_ = 0;
   std::optional<double> waiting_since_;
+  bool excused_self_ = false;
+  bool excused_peer_ = false;
   std::vector<Span> spans_;
   bool span_open_ = false;
 };

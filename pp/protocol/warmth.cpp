@@ -5,7 +5,6 @@
 namespace preshape {
 namespace {
 
-constexpr int64_t kDynamic = -1;
 /// torch.compile stops compiling a function after this many variants.
 constexpr int64_t kMaxPatterns = 8;
 constexpr size_t kMaxHistories = 64;
@@ -31,7 +30,9 @@ bool Compilations::covers(int64_t setting, const StageInputs& inputs) const {
   const Shapes shapes = inputs.shapes();
   const auto fits = [&](const Pattern& pattern) {
     const auto is_dynamic = [&](const Dimension& at) {
-      return pattern.shapes[at.first][at.second] == kDynamic && shapes[at.first][at.second] > 1;
+      const bool dynamic = dynamism == Dynamism::kAlways || pattern.dynamic.contains(at);
+      return dynamic && dynamism != Dynamism::kNever &&
+             std::min(pattern.shapes[at.first][at.second], shapes[at.first][at.second]) > 1;
     };
     return pattern.setting == setting && pattern.layout == layout &&
            std::ranges::all_of(differences(pattern.shapes, shapes), is_dynamic);
@@ -40,17 +41,16 @@ bool Compilations::covers(int64_t setting, const StageInputs& inputs) const {
          std::ranges::count(patterns_, setting, &Pattern::setting) >= kMaxPatterns;
 }
 
-void Compilations::add(int64_t setting, const StageInputs& inputs, const Sizes& varying) {
+void Compilations::add(int64_t setting, const StageInputs& inputs, const Sizes& cued) {
   if (covers(setting, inputs)) return;
   Pattern added{setting, layout_of(inputs), inputs.shapes()};
-  Dimensions moved;
   for (const Pattern& earlier : patterns_) {
-    if (earlier.layout == added.layout) moved.merge(differences(earlier.shapes, added.shapes));
+    if (earlier.layout != added.layout) continue;
+    added.dynamic.merge(differences(earlier.shapes, added.shapes));
   }
-  for (size_t i = 0; i < added.shapes.size(); ++i) {
+  for (size_t i = 0; i < added.shapes.size() && dynamism == Dynamism::kCued; ++i) {
     for (size_t d = 0; d < added.shapes[i].size(); ++d) {
-      int64_t& size = added.shapes[i][d];
-      if (size > 1 && (varying.contains(size) || moved.contains({i, d}))) size = kDynamic;
+      if (cued.contains(added.shapes[i][d])) added.dynamic.emplace(i, d);
     }
   }
   patterns_.push_back(std::move(added));

@@ -13,21 +13,33 @@ using Dimensions = std::set<Dimension>;
 /// Sizes by their value, since that is all that survives the eager code between compiled blocks.
 using Sizes = std::set<int64_t>;
 
-/// The inputs that a stage is taken to have been compiled for. It follows torch.compile's default:
-/// a size is static until it has had two values, and 0 and 1 always are.
+/// How the compiler treats a size other than 0 and 1, which are always static.
+enum class Dynamism : uint8_t {
+  /// Static until it has had two values, unless it is told that the size varies.
+  kCued,
+  /// The same, but it cannot be told.
+  kAutomatic,
+  /// The user's `dynamic=False`, and `dynamic=True`.
+  kNever,
+  kAlways,
+};
+
+/// The inputs that a stage is taken to have been compiled for.
 class Compilations {
  public:
   /// `setting` stands for all else that a compiled graph depends on, such as the mode.
   bool covers(int64_t setting, const StageInputs& inputs) const;
-  /// `varying` are the sizes that the compiler is told to treat as dynamic.
-  void add(int64_t setting, const StageInputs& inputs, const Sizes& varying);
+  /// `cued` are the sizes that the compiler is told to treat as dynamic.
+  void add(int64_t setting, const StageInputs& inputs, const Sizes& cued);
+
+  Dynamism dynamism = Dynamism::kCued;
 
  private:
   struct Pattern {
     int64_t setting = 0;
     std::string layout;
-    /// With -1 for a dynamic size.
     Shapes shapes;
+    Dimensions dynamic;
   };
 
   std::vector<Pattern> patterns_;

@@ -149,6 +149,35 @@ TEST_P(Training, BuffersFollowTheLargestMessageAndNotTheNumberOfMicrobatches) {
   EXPECT_THAT(run_ranks(ranks(2), body), Each(IsEmpty()));
 }
 
+TEST_P(Training, PrimingChangesNoResult) {
+  const auto body = [](Group& group) {
+    const auto calls = [&](Priming policy, bool repeatable) {
+      int count = 0;
+      Stage stage = own_stage(group);
+      const at::Tensor noise = at::zeros({1});
+      stage.buffers = {noise};
+      stage.forward = [&, inner = stage.forward](const Tensors& got, const Tensors& inputs) {
+        ++count;
+        noise.add_(1);
+        return inner(got, inputs);
+      };
+      stage.slow_calls = 2;
+      stage.repeatable = repeatable;
+      train(group, stage, {.activation = Activation::kOn, .prime = policy});
+      EXPECT_EQ(noise.item<float>(), 6);
+      return count - 6;
+    };
+    const bool last = group.rank() + 1 == group.size();
+    EXPECT_EQ(calls(Priming::kAuto, true), 2);
+    EXPECT_EQ(calls(Priming::kAuto, false), last ? 0 : 1);
+    EXPECT_EQ(calls(Priming::kAlways, false), 1);
+    EXPECT_EQ(calls(Priming::kNever, true), 0);
+    expect_one_process_results(group, Schedule::k1F1B,
+                               {.activation = Activation::kOn, .prime = Priming::kAlways});
+  };
+  EXPECT_THAT(run_ranks(ranks(3), body), Each(IsEmpty()));
+}
+
 TEST(Pipeline, TheRoundKeepsBuffersAndRandomState) {
   const auto body = [](Group& group) {
     const auto outcome = [&](bool planned) {

@@ -45,12 +45,14 @@ def test_the_stages_train_as_in_one_process_cold_and_warm(tmp_path, stages):
         check_training(tmp_path, *stages, *options, name="{rank}.{name}")
     steps = records(tmp_path)
     assert {(step["mode"], step["warmup_messages"]) for step in steps} == {("planned", 0)}
+    primed = [s for s in steps if any(p["phase"] == "prime" for p in s["spans"])]
+    assert len(primed) == 8
     first_steps = [step for step in steps if (step["rank"], step["step"]) == (0, 1)]
     assert [(s["cache"], s["traces"] > 0) for s in first_steps] == [("miss", True), ("hit", False)]
 
 
 def make_stale(cache):
-    """Leaves valid entries that predict a narrower boundary, and returns how many formulas changed."""
+    """Leaves valid entries that predict a narrower boundary. Returns how many formulas changed."""
     changed = 0
     for file in cache.iterdir():
         head, body = file.read_text().splitlines()

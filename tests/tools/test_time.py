@@ -87,6 +87,20 @@ def test_a_trainer_that_stock_cannot_run_is_timed_without_it():
     assert result.returncode == 0 and "stock PyTorch cannot run this trainer" in result.stderr
 
 
+def test_a_late_compile_is_shown_and_counts_as_start_up():
+    script = TRAINER.replace("[first, 1, 1]", "[first, 1, 5, 1]").replace(
+        '"traces": 0', '"traces": 0, "compiles": (rank + 1) * (step in (1, 3))'
+    )
+    warm = json.loads(timed("--json", "--runs", "1", script=script).stdout)["warm"]
+    assert warm["compiled_steps"] == [
+        {"step": 1, "seconds": 2, "compiles": [1, 2]},
+        {"step": 3, "seconds": 5, "compiles": [1, 2]},
+    ]
+    figures = ("steady_step_seconds", "startup_seconds", "compiles")
+    assert [warm[name]["median"] for name in figures] == [1, 5, 6]
+    assert "warm 3 5.00 s 1, 2" in " ".join(timed("--runs", "1", script=script).stdout.split())
+
+
 def test_a_fallback_is_pointed_out():
     assert "1 of 1 warm runs fell back" in timed("--runs", "1", mode="fallback").stderr
 

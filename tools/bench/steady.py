@@ -115,7 +115,8 @@ def measure(job: Job, cache: str | None) -> tuple[float, float]:
 
 
 def compare(name: str, job: Job, runs: int, figure: Any, peer: Job | None = None) -> None:
-    stock, ours = [], []
+    stock: list[float] = []
+    ours: list[float] = []
     with tempfile.TemporaryDirectory() as folder:
         for run in range(runs):
             pair = [(stock, peer or job, None), (ours, job, folder)]

@@ -8,29 +8,41 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from enum import IntEnum
 from typing import Any
 
 import torch
 
 from .._patches import Patches
 
+Dynamism = IntEnum("Dynamism", "CUED AUTOMATIC NEVER ALWAYS", start=0)
+_BUILDER, _FUNCTION = "torch._dynamo.variables.builder", "process_automatic_dynamic"
+
+
+def default_dynamism() -> Dynamism:
+    return Dynamism.CUED if hasattr(sys.modules.get(_BUILDER), _FUNCTION) else Dynamism.AUTOMATIC
+
 
 class DynamicSizes:
-    """In force until `patches` are undone. A compiler without the function is left alone."""
+    """In force until `patches` are undone."""
 
     def __init__(self, patches: Patches) -> None:
-        self.sizes: Collection[int] = ()
-        builder = sys.modules.get("torch._dynamo.variables.builder")
-        self._record = getattr(builder, "process_automatic_dynamic", None)
-        if self._record is not None:
-            patches.set(builder, "process_automatic_dynamic", self._widened)
+        self.cue((), lambda _: None)
+        if default_dynamism() == Dynamism.CUED:
+            self._record = getattr(sys.modules[_BUILDER], _FUNCTION)
+            patches.set(sys.modules[_BUILDER], _FUNCTION, self._widened)
+
+    def cue(self, sizes: Collection[int], note: Callable[[Dynamism], None]) -> None:
+        """`note` is told what the user has asked for, which shows only during a compile."""
+        self._sizes, self._note = sizes, note
 
     def _widened(self, *args: Any, **kwargs: Any) -> Any:
-        assert self._record is not None
         entry, config = self._record(*args, **kwargs), torch._dynamo.config
-        if not (self.sizes and config.automatic_dynamic_shapes and config.assume_static_by_default):
+        if not (config.assume_static_by_default and config.automatic_dynamic_shapes):
+            self._note(Dynamism.NEVER if config.assume_static_by_default else Dynamism.ALWAYS)
             return entry
+        self._note(Dynamism.CUED)
         entry = copy.copy(entry)
         entry.scalar = self._marked(entry.scalar)
         if isinstance(entry.size, tuple):
@@ -38,4 +50,4 @@ class DynamicSizes:
         return entry
 
     def _marked(self, size: Any) -> Any:
-        return torch._dynamo.pgo.auto_dynamic if type(size) is int and size in self.sizes else size
+        return torch._dynamo.pgo.auto_dynamic if type(size) is int and size in self._sizes else size

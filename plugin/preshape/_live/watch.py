@@ -218,7 +218,7 @@ class Watch:
             self._add(name, value)
 
     def _add(self, name: str, value: Any) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is types.FunctionType:
             return self._add_function(name, value)
         if issubclass(kind, type | types.ModuleType):

@@ -110,7 +110,7 @@ class Attachment:
     def _step(self, schedule: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (driver := self._driver_for(schedule)) is None:
             return method(*args, **kwargs)
-        arguments = dict(zip(_parameters(type(schedule)), args, strict=False)) | kwargs
+        arguments = dict(zip(_parameters(type(schedule)._step_microbatches), args, strict=False)) | kwargs
         return driver.step(schedule, partial(method, *args, **kwargs), arguments)
 
     def _initialize(self, schedule: Any, method: Callable[..., Any], *args: Any, **kw: Any) -> Any:
@@ -151,8 +151,8 @@ class Attachment:
 
 
 @cache
-def _parameters(kind: Any) -> list[str]:
-    return list(inspect.signature(kind._step_microbatches).parameters)[1:]
+def _parameters(method: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(method).parameters)[1:]
 
 
 def _find(name: str, options: Options, restored: str) -> Attachment:

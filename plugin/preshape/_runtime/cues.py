@@ -13,6 +13,7 @@ from .._live.dynamic import DynamicSizes
 from .._live.prime import holds_integers
 from .._patches import Patches
 from .machine import Cue, Machine
+from .warmth import Warmth, warmth_of
 
 
 def install(
@@ -22,7 +23,9 @@ def install(
     for index, cue in cues.items():
         stage = stages[index]
         patches.set(
-            stage, "forward_one_chunk", partial(_forward, stage.forward_one_chunk, dynamic, cue)
+            stage,
+            "forward_one_chunk",
+            partial(_forward, stage.forward_one_chunk, dynamic, cue, warmth_of(stage.submod)),
         )
         if cue.reads_ranges:
             retrieve = partial(_retrieve, stage._retrieve_recv_activations, machine, index)
@@ -33,12 +36,13 @@ def _forward(
     forward: Callable[..., Any],
     dynamic: DynamicSizes,
     cue: Cue,
+    warmth: Warmth,
     fwd_chunk_id: int,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     # They stay in force for the loss, which may be compiled too.
-    dynamic.sizes = cue.dynamic[fwd_chunk_id]
+    dynamic.cue(cue.dynamic[fwd_chunk_id], warmth.note)
     return forward(fwd_chunk_id, *args, **kwargs)
 
 

@@ -16,8 +16,9 @@ from .adapters import Adapter
 from .executor import Executor, StageState
 from .links import Links
 from .machine import Activation, Machine, Mode, Settings
-from .priming import Primer, warmth_of
+from .priming import Primer
 from .recorder import Recorder
+from .warmth import warmth_of
 
 # How long a failed transfer waits for the reason that its peer may have left.
 _REASON_SECONDS = 0.2

@@ -17,10 +17,11 @@ from . import connect, cues, machine, priming, stock
 from .adapters import Adapter
 from .buffers import BufferPool
 from .carrier import Carrier
-from .machine import Machine, Mode, StageStep
+from .machine import Action, Cue, Machine, Mode, StageStep
 from .port import Port
 from .recorder import Recorder
 from .tracer import Tracer
+from .warmth import warmth_of
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Executor:
     arguments: dict[str, Any]
 
     def __post_init__(self) -> None:
-        self._cues: dict[int, machine.Cue] = {}
+        self._cues: dict[int, Cue] = {}
         names = ("arg_mbs", "kwarg_mbs")
         args, kwargs = self.schedule._check_inputs(*map(self.arguments.get, names))
         # Every stage gets a microbatch's keywords, and only the first its other arguments.
@@ -90,7 +91,7 @@ class Executor:
         if self._cues:
             cues.install(self._cues, self.stages, self.machine, patches)
 
-    def perform(self, action: machine.Action) -> None:
+    def perform(self, action: Action) -> None:
         match action:
             case machine.Describe(index):
                 self.machine.ask("described", {"stage": index, **self._key(index)})
@@ -125,9 +126,8 @@ class Executor:
     def _stage_step(self, stage: Any, mode: Mode) -> StageStep:
         index, module, adapter = stage.stage_index, stage.submod, self.adapter
         condition = id(module), module.training, *surroundings(torch.device(stage.device)).values()
-        step = StageStep(
-            index, self._given[index], hash(condition), priming.warmth_of(module).handle
-        )
+        warmth = warmth_of(module)
+        step = StageStep(index, self._given[index], hash(condition), warmth.handle, warmth.dynamism)
         self.primer.describe(self.schedule, stage, step)
         if mode == Mode.PLANNED:
             step.declared = adapter.declared_outputs(stage)

@@ -52,6 +52,7 @@ class StageStep:
     given: list[Arguments]
     condition: int
     warmth: int
+    dynamism: int
     declared: list[TensorType] | None = None
     stock_outputs: list[TensorType] | None = None
     slow_at_first: bool = False
@@ -177,7 +178,7 @@ class Machine:
         """Returns whether preshape carries the step's tensors."""
         request = [_BEGIN, int(training), count, len(stages)]
         for stage in stages:
-            request += (stage.index, stage.condition, stage.warmth)
+            request += (stage.index, stage.condition, stage.warmth, stage.dynamism)
             request += map(
                 int, (stage.slow_at_first, stage.compiled, stage.stock_probes, stage.has_sample)
             )

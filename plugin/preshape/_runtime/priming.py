@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import weakref
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from .._live import parallel
 from .._live.arguments import Arguments
 from .._live.dynamic import DynamicSizes
 from .._live.key import modules_of
-from .._live.prime import Run, invent, is_compiled
+from .._live.prime import Run, invent
 from .._native import Error, call
 from .._nesting import arguments_of
 from .._patches import Patches
@@ -27,29 +24,9 @@ from .adapters import Adapter
 from .links import Links
 from .machine import Prime, Priming, Rehearsal, StageStep
 from .topology import stages_of
+from .warmth import warmth_of
 
-_COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "reduce")
-_COLLECTIVES += ("broadcast", "scatter", "gather", "send", "recv", "barrier")
-
-
-class Warmth:
-    """pp/protocol's record of what a module has met, which outlives its schedules."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.handle, self.compiled = call("warmth", 0), is_compiled(module)
-        weakref.finalize(self, _close, self.handle, os.getpid())
-
-
-def _close(handle: int, pid: int) -> None:
-    if os.getpid() == pid:
-        call("warmth", handle)
-
-
-_warmths: MutableMapping[nn.Module, Warmth] = weakref.WeakKeyDictionary()
-
-
-def warmth_of(module: nn.Module) -> Warmth:
-    return _warmths.get(module) or _warmths.setdefault(module, Warmth(module))
+_COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "reduce", "broadcast", "scatter", "gather", "send", "recv", "barrier")
 
 
 class Primer:
@@ -82,7 +59,10 @@ class Primer:
             sample = (
                 None if rehearsal.alone else self._checked_sample(stage, rehearsal.received.kinds)
             )
-            dynamic.sizes = action.cues[rehearsal.stage].dynamic[rehearsal.microbatch]
+            dynamic.cue(
+                action.cues[rehearsal.stage].dynamic[rehearsal.microbatch],
+                warmth_of(stage.submod).note,
+            )
             try:
                 own = given[rehearsal.stage][rehearsal.microbatch]
                 return self._make_run(schedule, stage, rehearsal, sample, own, arguments)
@@ -96,7 +76,7 @@ class Primer:
                 modules = modules_of(stage.submod)
                 own = [each for each in action.rehearsals if each.stage == stage.stage_index]
                 if action.opening:
-                    # Ranks that share a stage all prime it or none, so that their collectives match.
+                    # Ranks that share a stage all prime it or none, so their collectives match.
                     run = run_of(stage, own.pop(0)) if own and not own[0].alone else None
                     peers = parallel.peer_groups(modules, schedule._has_backward)
                     if _unanimous(peers, run is not None) and run is not None:
@@ -173,7 +153,8 @@ class Primer:
         found, expected = _text(map(type_of, tensors)), _text(kinds)
         if found != expected:
             raise Error(
-                f"preshape: stage {stage.stage_index} receives {expected}, but prime_inputs has {found}"
+                f"preshape: stage {stage.stage_index} receives {expected}, "
+                f"but prime_inputs has {found}"
             )
         return tensors
 

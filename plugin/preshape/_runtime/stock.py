@@ -66,7 +66,7 @@ def after_each_forward(stage: Any, action: Callable[[int, Any], None], patches: 
 
 
 def refuse_new_shapes(stage: Any, adapter: Adapter, patches: Patches) -> None:
-    """PyTorch would hang, abort or read stale memory, and a measurement of that is worth nothing."""
+    """PyTorch would hang, abort or read stale memory, which is not worth measuring."""
 
     def brief(kinds: list[TensorType]) -> list[tuple[Any, ...]]:
         return [(list(kind.shape), kind.dtype) for kind in kinds]

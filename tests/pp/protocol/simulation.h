@@ -37,6 +37,7 @@ struct Batch {
 
 struct Totals {
   int64_t traces = 0;
+  int64_t primings = 0;
   int64_t notes = 0;
   int64_t headers = 0;
   int64_t corrections = 0;
@@ -49,8 +50,8 @@ struct Totals {
 class Job {
  public:
   Job(std::string schedule, int64_t size, const Settings& settings, unsigned seed = 0,
-      const std::optional<Plan>& plan = std::nullopt)
-      : schedule_(std::move(schedule)), ranks_(size), random_(seed) {
+      const std::optional<Plan>& plan = std::nullopt, bool compiled = false)
+      : compiled_(compiled), schedule_(std::move(schedule)), ranks_(size), random_(seed) {
     layout_ = make_schedule(schedule_, size, 1, true).stage_ranks;
     std::vector<int64_t> members(size);
     std::iota(members.begin(), members.end(), 0);
@@ -60,7 +61,11 @@ class Job {
             ++totals_.frames.at(rank);
             wires_[{rank, to}].push_back(std::move(frame));
           });
-      ranks_[rank].machine.emplace(ranks_[rank].links, Setup{layout_, settings, plan});
+      ranks_[rank].machine.emplace(ranks_[rank].links, Setup{.stage_ranks = layout_,
+                                                             .settings = settings,
+                                                             .plan = plan,
+                                                             .primes = compiled,
+                                                             .compiles = compiled});
     }
     totals_.frames.resize(size);
   }
@@ -194,6 +199,7 @@ class Job {
     Json type = to_json(output);
     if (symbolic) type.set("shape", Json::Array{cat("n + ", *added)});
     stage.traced(Json::parse(R"({"ranges":{"n":[2,null]},"conditions":[]})")
+                     .set("effects", "")
                      .set("inputs", inputs)
                      .set("outputs", Json::Array{type}));
   }
@@ -202,6 +208,10 @@ class Job {
     while (const std::optional<Action> action = rank.machine->next(goal, hop)) {
       if (std::holds_alternative<action::Wait>(*action)) return false;
       if (const auto* trace = std::get_if<action::Trace>(&*action)) answer(rank, trace->request);
+      if (const auto* prime = std::get_if<action::Prime>(&*action)) {
+        if (rank.place != Place::kStarting) throw std::logic_error("priming within a schedule");
+        totals_.primings += std::ssize(prime->rehearsals);
+      }
       if (const auto* describe = std::get_if<action::Describe>(&*action)) {
         rank.machine->stage(describe->stage)
             .described(CacheKey{cat("stage ", describe->stage)}, "");
@@ -216,6 +226,9 @@ class Job {
     for (int64_t i = 0; i < std::ssize(layout_); ++i) {
       if (layout_[i] != rank.links->rank()) continue;
       StageStep& stage = step.stages.emplace_back(StageStep{i});
+      if (!warmths_[i]) warmths_[i] = std::make_shared<Warmth>();
+      stage.warmth = warmths_[i];
+      stage.slow_at_first = stage.compiled = compiled_;
       for (const int64_t length : batch.lengths) {
         stage.given.push_back({i == 0 ? Signature{{"x", {length}}} : Signature(), batch.context});
       }
@@ -347,6 +360,8 @@ class Job {
     return done || stuck();
   }
 
+  bool compiled_;
+  std::map<int64_t, std::shared_ptr<Warmth>> warmths_;
   std::string schedule_;
   std::vector<int64_t> layout_;
   std::deque<Rank> ranks_;

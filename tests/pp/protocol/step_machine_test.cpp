@@ -69,7 +69,7 @@ TEST_P(EverySchedule, WrongPredictionsAndDelaysCauseNoDeadlockAndNoWrongTransfer
     const Settings settings = fresh();
     // The second start has the cache of another model.
     for (int start = 0; start < (ranks <= 6 ? 2 : 1); ++start) {
-      Job job(GetParam(), ranks, settings, random());
+      Job job(GetParam(), ranks, settings, random(), std::nullopt, random() % 2 == 0);
       job.model = unruly(random);
       std::vector<Batch> batches(ranks <= 6 ? 6 : 3);
       for (Batch& batch : batches) {
@@ -96,6 +96,29 @@ TEST_P(EverySchedule, ATraceableModelTakesNewSizesWithNoHeaderAndNoCorrection) {
     EXPECT_EQ(totals.headers + totals.corrections, 0);
     EXPECT_EQ(totals.traces == 0, warm);
   }
+}
+
+TEST_P(EverySchedule, EachStageIsPrimedOnceForEachKindOfShape) {
+  const Settings settings = fresh();
+  const auto primings = [&](const std::vector<int64_t>& lengths) {
+    Job job(GetParam(), 3, settings, 0, std::nullopt, true);
+    job.model = adding(0, true);
+    const auto stages = std::ssize(make_schedule(GetParam(), 3, 1, true).stage_ranks);
+    return static_cast<double>(job.run(steps(lengths)).primings) / static_cast<double>(stages);
+  };
+  EXPECT_EQ(primings({5, 5, 9, 30, 12}), 2);
+  EXPECT_EQ(primings({7, 4, 21}), 1);
+  EXPECT_EQ(primings({7, 1, 21, 1}), 2);
+}
+
+TEST_F(StepMachineTest, AStageIsTracedOnAGuessBeforeItsForecastAndAgainIfThatWasWrong) {
+  const auto traces = [&](int64_t added) {
+    Job job("1F1B", 8, fresh());
+    job.model = adding(added, true);
+    return job.run(steps({5})).traces;
+  };
+  EXPECT_EQ(traces(0), 7);
+  EXPECT_GT(traces(1), 7);
 }
 
 TEST_F(StepMachineTest, ARanksMessagesInASteadyStepDoNotGrowWithTheDepth) {

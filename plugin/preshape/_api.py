@@ -97,8 +97,8 @@ def attach(
     """Takes over the start-up of one schedule, and patches nothing else.
 
     Without `plan`, the stages are traced at their first step. `prime_inputs` is a valid sample of
-    what this rank's stage receives, or a mapping from stage index to such a sample; a stage that
-    receives integers is primed only from one. The result can travel in a checkpoint.
+    what this rank's stage receives, or a mapping from stage index to such a sample; on a cold
+    start, a stage that receives integers needs one to be primed. The result can be checkpointed.
     """
     from ._runtime import hooks
 

@@ -142,7 +142,8 @@ def _nodes(nesting: str) -> list[Any]:
 @lru_cache(maxsize=256)
 def _find_class(form: str, module: str, name: str) -> Any:
     pending: list[type] = [{"dict": dict, "sequence": tuple, "dataclass": object}[form]]
-    found = list if (form, module, name) == ("sequence", "builtins", "list") else None
+    is_list = (form, module, name) == ("sequence", "builtins", "list")
+    found: type | None = list if is_list else None
     while pending and found is None:
         kind = pending.pop()
         pending += type.__subclasses__(kind)

@@ -119,13 +119,33 @@ def compare(folder: Path, runs: int) -> None:
             )
 
 
+def depth(folder: Path, runs: int) -> None:
+    print("SIMULATED: 1 s in a first forward, 0.5 s in a trace; the first step, in seconds")
+    for ranks in (2, 16):
+        found: dict[str, list[float]] = {"round": [], "cold": [], "warm": []}
+        for _ in range(runs):
+            cache = tempfile.mkdtemp(dir=folder)
+            for name, seconds in found.items():
+                report = tempfile.mkdtemp(dir=folder)
+                run(
+                    [*TORCHRUN[:-1], ranks, "--no-python", TRAIN.with_name("depth_bench")],
+                    PRESHAPE="0" if name == "round" else "1",
+                    PRESHAPE_CACHE_DIR=cache,
+                    PRESHAPE_REPORT=report,
+                )
+                seconds.append(step_times(Path(report))["first"])
+        medians = (f"{name} {statistics.median(seconds):.2f}" for name, seconds in found.items())
+        print(f"{ranks:2} ranks:", *medians)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--depth", action="store_true", help="2 and 16 simulated stages instead")
     parser.add_argument("--peer", nargs="*", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.peer is not None:
         python_rank(args.peer, Path(os.environ["PRESHAPE_REPORT"]))
     else:
         with tempfile.TemporaryDirectory() as scratch:
-            compare(Path(scratch), args.runs)
+            (depth if args.depth else compare)(Path(scratch), args.runs)

@@ -1,8 +1,8 @@
 """Time to the end of step 1, for stock PyTorch and for preshape, in interleaved runs.
 
 eager      2 ranks, against the probe and against shapes supplied by hand
-compiled   2 ranks, torch.compile with one core and an empty compile cache for each rank
-depth      2 to 16 ranks, with a simulated start-up delay in each stage
+compiled   2 ranks, torch.compile with one core for each rank and empty compile caches
+depth      2 to 16 ranks, with simulated delays in each stage's trace and first forward
 trainer    one run of the compiled job, as the environment says, for `preshape time`
 """
 
@@ -23,7 +23,7 @@ from typing import Any
 import preshape
 import torch
 import torch.distributed as dist
-from ranks import on_ranks, ratios, spread
+from ranks import keep_to_one_core, on_ranks, ratios, spread
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
@@ -37,16 +37,12 @@ class Setup:
     steps: int = 4
     compiled: bool = False
     delay: float = 0.0
+    trace_delay: float = 0.0
+    held_gib: int = 0
+    shared_compile_cache: bool = False
 
 
 COMPILED = Setup(rows=4, compiled=True)
-
-
-def keep_to_one_core(rank: int) -> None:
-    """On a cluster, a rank that compiles cannot borrow the cores of ranks that wait for it."""
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[rank % len(cores)]})
-    torch._inductor.config.compile_threads = 1
 
 
 @cache
@@ -58,21 +54,30 @@ def start_up(seconds: float) -> None:
 class Blocks(nn.Module):
     def __init__(self, setup: Setup) -> None:
         super().__init__()
-        self.delay = setup.delay
+        self.delay, self.trace_delay = setup.delay, setup.trace_delay
         block = partial(nn.TransformerEncoderLayer, dropout=0.0, batch_first=True)
         self.layers = nn.Sequential(*(block(setup.width, 8, 4 * setup.width) for _ in range(2)))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self.delay and type(x) is torch.Tensor:
-            start_up(self.delay)
+        if self.delay:
+            start_up(self.delay if type(x) is torch.Tensor else self.trace_delay)
         return self.layers(x)
+
+
+def prime_by_hand(module: nn.Module, shape: tuple[int, ...], rank: int) -> None:
+    """As NeMo Automodel does: every rank runs its stage once, on a shape that a formula gives."""
+    module(torch.randn(shape, requires_grad=rank > 0)).square().mean().backward()
+    module.zero_grad()
 
 
 def train(setup: Setup, variant: str, folder: str) -> dict[str, Any]:
     rank = dist.get_rank()
     torch.manual_seed(rank)
     if setup.compiled:
-        keep_to_one_core(rank)
+        keep_to_one_core()
+    if setup.shared_compile_cache:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled-{variant}"
+    _held = torch.ones(setup.held_gib << 30, dtype=torch.uint8)
     module = torch.compile(Blocks(setup)) if setup.compiled else Blocks(setup)
     shape = (setup.rows, setup.length, setup.width)
     given = {}
@@ -90,10 +95,12 @@ def train(setup: Setup, variant: str, folder: str) -> dict[str, Any]:
     optimizer = torch.optim.SGD(module.parameters(), 0.01)
     inputs, target = torch.randn(2, 2 * setup.rows, *shape[1:])
     seconds, history = [], []
-    for _ in range(setup.steps):
+    for step in range(setup.steps):
         losses: list[torch.Tensor] = []
         dist.barrier()
         began = time.perf_counter()
+        if step == 0 and variant == "by hand" and setup.compiled:
+            prime_by_hand(module, shape, rank)
         schedule.step(*([] if rank else [inputs]), target=target, losses=losses)
         seconds.append(time.perf_counter() - began)
         optimizer.step()
@@ -138,6 +145,8 @@ def main() -> None:
     )
     parser.add_argument("benchmark", choices=["eager", "compiled", "depth", "trainer"])
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--hold", type=int, default=0, help="GiB that each rank has written to")
+    parser.add_argument("--shared-compile-cache", action="store_true", help="one for both ranks")
     args = parser.parse_args()
     if args.benchmark == "trainer":
         on_ranks(2, partial(train, replace(COMPILED, steps=2), "environment", ""))
@@ -145,23 +154,26 @@ def main() -> None:
     print(f"PyTorch {torch.__version__}; seconds, median (range) of {args.runs} runs")
     variants = ["stock", "cold", "warm"]
     if args.benchmark == "depth":
-        setup = Setup(rows=2, length=8, width=16, steps=2, delay=1.0)
-        print(f"SIMULATED start-up delay of {setup.delay} s in each stage")
-        for ranks in (2, 4, 8, 16):
+        setup = Setup(rows=2, length=8, width=16, steps=2, delay=1.0, trace_delay=0.5)
+        print(f"SIMULATED: {setup.delay} s in a first forward, {setup.trace_delay} s in a trace")
+        cold = {}
+        for ranks in (2, 16):
             found = measure(replace(setup, ranks=ranks), variants, args.runs)
             print(f"{ranks:2} ranks:", *(f"{v} {spread(found[v])}" for v in variants), flush=True)
+            cold[ranks] = found["cold"]
+        print("cold, 16 / 2:", ratios(cold[16], cold[2]))
         return
-    if args.benchmark == "eager":
-        variants.insert(0, "by hand")
-    found = measure(COMPILED if args.benchmark == "compiled" else Setup(), variants, args.runs)
+    variants.insert(0, "by hand")
+    setup = COMPILED if args.benchmark == "compiled" else Setup()
+    setup = replace(setup, held_gib=args.hold, shared_compile_cache=args.shared_compile_cache)
+    found = measure(setup, variants, args.runs)
     for variant in variants:
         print(
             f"{variant:8} first {spread(found[variant])}  "
             f"steady {spread(found[f'{variant}, steady'])}"
             f"  stock / this {ratios(found['stock'], found[variant])}"
         )
-    if "by hand" in variants:
-        print("warm / by hand:", ratios(found["warm"], found["by hand"]))
+    print("warm / by hand:", ratios(found["warm"], found["by hand"]))
     print("warm first / its steady step:", ratios(found["warm"], found["warm, steady"]))
     print("preshape's own work, % of a steady step:", spread(found["own"]))
     print("The losses were identical in every variant.")

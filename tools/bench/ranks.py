@@ -44,6 +44,13 @@ def on_ranks(count: int, job: Callable[[], Any], method: str = "fork") -> list[A
         return [result.result() for result in results]
 
 
+def keep_to_one_core() -> None:
+    """On a cluster, a rank that compiles cannot borrow the cores of ranks that wait for it."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, {cores[dist.get_rank() % len(cores)]})
+    torch._inductor.config.compile_threads = 1
+
+
 def spread(values: Sequence[float]) -> str:
     return f"{statistics.median(values):.3f} ({min(values):.3f}-{max(values):.3f})"
 

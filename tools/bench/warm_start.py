@@ -1,4 +1,7 @@
-"""A warm start against a fake-tensor forward, for 20 layers of a 70B Llama on the meta device."""
+"""A warm start against a fake-tensor forward, for 20 layers of a 70B Llama on the meta device.
+
+Meta tensors cannot travel, so one rank holds both stages.
+"""
 
 from __future__ import annotations
 
@@ -6,20 +9,14 @@ import json
 import tempfile
 import time
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import preshape
 import torch
-import torch.distributed as dist
-from preshape._live.arguments import Arguments
-from preshape._patches import Patches
-from preshape._runtime import adapters
-from preshape._runtime.planner import Planner
-from preshape._runtime.recorder import Recorder
 from ranks import on_ranks, ratios, spread
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
 from transformers import LlamaConfig, LlamaModel
 
 
@@ -35,30 +32,32 @@ class Layers(nn.Module):
             num_key_value_heads=8,
         )
         self.model = LlamaModel(config).bfloat16()
+        self.called_at: float | None = None
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.model(ids, use_cache=False).last_hidden_state
+        self.called_at = self.called_at or time.perf_counter()
+        hidden = self.model.embed_tokens(ids)
+        rotary = self.model.rotary_emb(hidden, torch.arange(ids.shape[1], device=ids.device)[None])
+        for layer in self.model.layers:
+            hidden = layer(hidden, position_embeddings=rotary)
+        return hidden
 
 
-def start(folder: str) -> dict[str, Any]:
-    """Times all that comes between the first call of `step` and knowing the boundary."""
+def start(cache: str, expected: str) -> float:
+    """The time from the first call of `step` to the first microbatch's forward."""
     with torch.device("meta"):
-        modules, ids = [Layers(), nn.Identity()], torch.zeros(1, 4096, dtype=torch.long)
-    stages = [PipelineStage(item, i, 2, torch.device("meta")) for i, item in enumerate(modules)]
-    adapter = adapters.choose()
-    assert adapter is not None and dist.get_world_size() == 1
-    preshape.enable()
-    began = time.perf_counter()
-    recorder = Recorder("", stages)
-    recorder.begin_step(True, Patches())
-    planner = Planner(stages, adapter, recorder, {"PRESHAPE_CACHE_DIR": folder}, None, True)
-    given = {0: [Arguments((ids,), {})], 1: [Arguments((), {})]}
-    step = {"training": True, "microbatches": 1, "shared": False, "primes": False}
-    cache = planner.agree(given, step)["cache"]
-    shape = json.loads(planner.boundary(0)[0])[0]["shape"]
-    seconds = time.perf_counter() - began
-    assert shape == [1, 4096, 8192]
-    return {"cache": cache, "seconds": seconds}
+        layers, ids = Layers(), torch.zeros(2, 4096, dtype=torch.long)
+    with tempfile.TemporaryDirectory() as report:
+        preshape.enable(cache_dir=cache, report=report, prime=0, strict=True)
+        modules = enumerate([layers, nn.Identity()])
+        stages = [PipelineStage(module, i, 2, torch.device("meta")) for i, module in modules]
+        schedule = ScheduleLoopedBFS(stages, 2, loss_fn=lambda output, _: output.sum())
+        began = time.perf_counter()
+        schedule.step(ids, target=ids)
+        found = json.loads(Path(report, "rank0.jsonl").read_text())["cache"]
+    if found != expected or layers.called_at is None:
+        raise SystemExit(f"expected a cache {expected}, but it was a {found}")
+    return layers.called_at - began
 
 
 def fake_forward() -> float:
@@ -70,21 +69,20 @@ def fake_forward() -> float:
     return time.perf_counter() - began
 
 
-def pair(folder: str) -> tuple[dict[str, Any], float]:
-    return start(folder), fake_forward()
+def pair(cache: str) -> tuple[float, float]:
+    return start(cache, "hit"), fake_forward()
 
 
 def main() -> None:
     warm, fake = [], []
-    with tempfile.TemporaryDirectory() as folder:
-        (cold,) = on_ranks(1, partial(start, folder))
-        for _ in range(9):
+    with tempfile.TemporaryDirectory() as cache:
+        (cold,) = on_ranks(1, partial(start, cache, "miss"), "spawn")
+        for _ in range(7):
             # A forked process would pay for copying each page that it touches; a trainer does not.
-            ((result, seconds),) = on_ranks(1, partial(pair, folder), "spawn")
-            assert (cold["cache"], result["cache"]) == ("miss", "hit")
-            warm.append(1e3 * result["seconds"])
-            fake.append(1e3 * seconds)
-    print(f"cold start {1e3 * cold['seconds']:.0f} ms; warm start {spread(warm)} ms")
+            ((ours, theirs),) = on_ranks(1, partial(pair, cache), "spawn")
+            warm.append(1e3 * ours)
+            fake.append(1e3 * theirs)
+    print(f"cold start {1e3 * cold:.0f} ms; warm start {spread(warm)} ms")
     print(f"fake-tensor forward {spread(fake)} ms; fake / warm {ratios(fake, warm)}")
 
 

@@ -11,3 +11,5 @@ test-cpp-pretrained: build
 
 bench-cpp: build
 	$(BIN)/python -m tools.bench.cpp_pipeline
+	$(BIN)/cmake --build build/dev --target depth_bench
+	$(BIN)/python -m tools.bench.cpp_pipeline --depth

@@ -59,7 +59,8 @@ def main() -> None:
     print(f"{1 - sum(tokens[SETTLED:]) / room:.0%} of the padded batches is padding")
     for name in variants:
         print(
-            f"{name:9} tokens/s {spread(rates[name])}, / stock {ratios(rates[name], rates['stock'])}"
+            f"{name:9} tokens/s {spread(rates[name])}, "
+            f"/ stock {ratios(rates[name], rates['stock'])}"
             f"; to step {args.steps} {spread(totals[name])} s, "
             f"stock / this {ratios(totals['stock'], totals[name])}"
         )

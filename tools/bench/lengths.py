@@ -43,7 +43,7 @@ def train(lengths: tuple[int, ...], cache: str, report: str) -> list[float]:
 
 
 def run(name: str, lengths: tuple[int, ...], cache: str) -> float:
-    """Stages that compile in turn would make a step take twice its longest priming, or have none."""
+    """If stages compiled in turn, a step would take twice its longest priming, or have none."""
     with tempfile.TemporaryDirectory() as report:
         steps = list(map(max, *on_ranks(2, partial(train, lengths, cache, report))))
         ranks = [file.read_text().splitlines() for file in sorted(Path(report).iterdir())]

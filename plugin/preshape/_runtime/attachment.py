@@ -110,7 +110,9 @@ class Attachment:
     def _step(self, schedule: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (driver := self._driver_for(schedule)) is None:
             return method(*args, **kwargs)
-        arguments = dict(zip(_parameters(type(schedule)._step_microbatches), args, strict=False)) | kwargs
+        arguments = (
+            dict(zip(_parameters(type(schedule)._step_microbatches), args, strict=False)) | kwargs
+        )
         return driver.step(schedule, partial(method, *args, **kwargs), arguments)
 
     def _initialize(self, schedule: Any, method: Callable[..., Any], *args: Any, **kw: Any) -> Any:

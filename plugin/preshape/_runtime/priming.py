@@ -26,7 +26,20 @@ from .machine import Prime, Priming, Rehearsal, StageStep
 from .topology import stages_of
 from .warmth import warmth_of
 
-_COLLECTIVES = ("allreduce", "allgather", "all_gather", "alltoall", "all_to_all", "reduce", "broadcast", "scatter", "gather", "send", "recv", "barrier")
+_COLLECTIVES = (
+    "allreduce",
+    "allgather",
+    "all_gather",
+    "alltoall",
+    "all_to_all",
+    "reduce",
+    "broadcast",
+    "scatter",
+    "gather",
+    "send",
+    "recv",
+    "barrier",
+)
 
 
 class Primer:

@@ -123,7 +123,8 @@ void rehearse(const Stage& stage, const Rehearsal& rehearsal, const Tensors& inp
   Tensors kept = inputs;
   size_t bytes = 0;
   for (const auto& [name, parameter] : stage.parameters) {
-    if ((bytes += parameter.nbytes()) <= kCopiedParameterBytes) kept.push_back(parameter);
+    bytes += parameter.nbytes();
+    if (bytes <= kCopiedParameterBytes) kept.push_back(parameter);
     // Its hooks would see a gradient that belongs to no step.
     if (parameter.requires_grad() && torch::autograd::impl::hooks(parameter).empty())
       leaves.push_back(parameter);

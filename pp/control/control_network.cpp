@@ -186,6 +186,7 @@ void ControlNetwork::lose_store(const std::string& cause) {
           cause, ')');
   changed_.notify_all();
   std::vector<int64_t> peers;
+  peers.reserve(detours_.size());
   for (const auto& [peer, detour] : detours_) peers.push_back(peer);
   lock.unlock();
   for (const int64_t peer : peers) links_.lose(peer);

@@ -107,7 +107,7 @@ std::optional<Action> Forecaster::trace_ahead(const Forecast& guess) {
       continue;
     }
     if (attempt_ && attempt_->request.call == inputs) break;
-    const Action action = start_trace(m, each.payload, is_last());
+    Action action = start_trace(m, each.payload, is_last());
     attempt_->guessed = true;
     return action;
   }

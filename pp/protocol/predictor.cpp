@@ -259,9 +259,7 @@ void Predictor::observe(const StageInputs& inputs, const Payload& outputs) {
   // A formula needs its first few samples to be fitted again in the next run.
   const bool witness = covering == nullptr && known.samples.size() <= kSamplesForBound;
   if (!(right || bounded) || witness) ++changes_;
-  if (!known.varies && (covering == nullptr || !right) && !bounded) {
-    if (!right || witness) known.fitted = fit(known.samples);
-  }
+  if (!known.varies && !bounded && (!right || witness)) known.fitted = fit(known.samples);
 }
 
 }  // namespace preshape

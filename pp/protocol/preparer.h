@@ -32,7 +32,7 @@ class Preparer {
  private:
   const StageStep& step() const { return stage_->step(); }
   Warmth& warmth() const { return *step().warmth; }
-  int64_t setting() const { return step().condition ^ static_cast<int64_t>(rules_->training); }
+  int64_t setting() const { return rules_->training ? step().condition : -1 - step().condition; }
   bool is_fresh() const { return !fresh_.empty(); }
   bool is_known(int64_t microbatch) const;
 

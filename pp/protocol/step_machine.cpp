@@ -248,6 +248,7 @@ std::optional<Action> StepMachine::finish() {
     if (auto action = log_summary()) return action;
     if (mode() == StepMode::kShadow && rules_.opening) {
       std::vector<const StageStep*> steps;
+      steps.reserve(stages_.size());
       for (const auto& [index, local] : stages_) steps.push_back(&local.forecaster.step());
       if (!round_) round_.emplace(*links_, shadow_.costs(steps));
       if (const auto rank = round_->missing()) return action::Wait{*rank, "summary"};

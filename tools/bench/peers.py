@@ -65,9 +65,12 @@ def deepspeed(changing: bool) -> tuple[float, float]:
 
 
 def megatron(changing: bool) -> tuple[float, float]:
-    from megatron.core import ModelParallelConfig, parallel_state
+    # Its import names a function that PyTorch has removed.
+    torch.jit.script = lambda function: function
+    from megatron.core import parallel_state
     from megatron.core.enums import ModelType
     from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.transformer import TransformerConfig
 
     # It names the GPU wherever it makes a tensor.
     torch.cuda.current_device, torch.cuda.synchronize = lambda: "cpu", lambda: None
@@ -75,11 +78,15 @@ def megatron(changing: bool) -> tuple[float, float]:
     torch.zeros = lambda *args, **options: zeros(*args, **options | {"device": "cpu"})
     parallel_state.initialize_model_parallel(pipeline_model_parallel_size=2)
     module, received = Stage(TINY, dist.get_rank(), 2), [None]
-    module.config = ModelParallelConfig(
-        pipeline_model_parallel_size=2, pipeline_dtype=torch.float32, variable_seq_lengths=changing
+    module.config = TransformerConfig(
+        num_layers=2,
+        hidden_size=WIDTH,
+        num_attention_heads=1,
+        pipeline_model_parallel_size=2,
+        pipeline_dtype=torch.float32,
+        variable_seq_lengths=changing,
+        moe_token_dispatcher_type="alltoall",
     )
-    vars(module.config).update(hidden_size=WIDTH, calculate_per_token_loss=False)
-    vars(module.config).update(num_moe_experts=None, mtp_num_layers=None, cuda_graph_impl="none")
     module.model_type = ModelType.encoder_or_decoder
     module.set_input_tensor = lambda tensors: received.__setitem__(0, tensors[0])
 

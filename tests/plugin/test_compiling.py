@@ -281,4 +281,5 @@ def test_cache_explain_compares_training_with_training():
     run(2, train, [5, -5])
     command = [Path(sys.executable).with_name("preshape"), "cache", "explain"]
     text = subprocess.check_output(command, text=True)
-    assert text.count("nothing to compare") == 2 and "(Layer), evaluation" in text
+    assert all(line.endswith("nothing to compare") for line in text.splitlines())
+    assert "stage 0 of 2 (Layer):" in text and "stage 0 of 2 (Layer), evaluation:" in text

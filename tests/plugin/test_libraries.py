@@ -12,6 +12,7 @@ from transformers import LlamaConfig, LlamaModel, StaticCache
 
 from tests.plugin import models
 from tests.plugin.ranks import logs, run, values
+from tests.plugin.trainer import one_microbatch
 
 WIDTH = 64
 CPU = torch.device("cpu")
@@ -117,6 +118,7 @@ def decode_with_a_static_cache(enabled):
     return int(cache.get_seq_length()), outputs[-1].tolist() if rank else None
 
 
+@one_microbatch
 def test_a_static_cache_under_declared_shapes_advances_as_under_stock():
     stock = values(run(2, decode_with_a_static_cache, False))
     assert stock[0][0] == 12 and values(run(2, decode_with_a_static_cache, True)) == stock

@@ -18,7 +18,15 @@ from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 from tests.plugin.ranks import CONTEXT, launch, logs, run, values
 from tests.plugin.test_capture import pools
 from tests.plugin.test_outputs import keeps_some
-from tests.plugin.trainer import Layer, Trainer, assert_no_round, data, layers, loss_of
+from tests.plugin.trainer import (
+    Layer,
+    Trainer,
+    assert_no_round,
+    data,
+    layers,
+    loss_of,
+    one_microbatch,
+)
 
 
 def retried(schedule, stages, fixed):
@@ -57,6 +65,7 @@ def in_flight(signal_file):
     signal_file.touch()
 
 
+@one_microbatch
 def test_several_batches_are_in_flight(tmp_path):
     run(4, in_flight, tmp_path / "sent")
 

@@ -7,7 +7,7 @@ from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 from tests.plugin import models
 from tests.plugin.ranks import logs, run, values
-from tests.plugin.trainer import Trainer, assert_no_round, state_of, traces
+from tests.plugin.trainer import Trainer, assert_no_round, one_microbatch, state_of, traces
 
 SHAPES = [(8, 6), (8, 9), (12, 7), (16, 12), (8, 5)]
 
@@ -123,5 +123,6 @@ def decode():
     return len(calls)
 
 
+@one_microbatch
 def test_greedy_decoding_with_a_dynamic_cache_gives_the_text_of_generate():
     assert values(run(3, decode)) == [20] * 3

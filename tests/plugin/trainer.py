@@ -5,6 +5,7 @@ import json
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from preshape._runtime.tracer import Tracer
@@ -14,6 +15,10 @@ from torch.distributed.pipelining.schedules import PipelineScheduleMulti, get_sc
 from torch.utils._pytree import tree_leaves
 
 WIDTH = 8
+
+one_microbatch = pytest.mark.skipif(
+    torch.__version__ < "2.11", reason="PyTorch's schedules need a microbatch for each stage"
+)
 
 
 class Layer(nn.Module):

@@ -43,6 +43,8 @@ def main() -> None:
     parser.set_defaults(
         model="HuggingFaceTB/SmolLM2-135M-Instruct", compile=True, steps=STEPS, microbatch_size=1
     )
+    # About half of a padded batch is then padding.
+    parser.set_defaults(max_length=176)
     args = parser.parse_args()
     variants = ["preshape", "stock", "dynamic"]
     totals: dict[str, list[float]] = {name: [] for name in variants}

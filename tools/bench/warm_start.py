@@ -1,6 +1,6 @@
 """A warm start against a fake-tensor forward, for 20 layers of a 70B Llama on the meta device.
 
-Meta tensors cannot travel, so one rank holds both stages.
+One rank holds both stages. Meta tensors cannot travel, so an empty one takes the output's place.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ class Layers(nn.Module):
         rotary = self.model.rotary_emb(hidden, torch.arange(ids.shape[1], device=ids.device)[None])
         for layer in self.model.layers:
             hidden = layer(hidden, position_embeddings=rotary)
-        return hidden
+        return torch.empty_like(hidden, device="cpu", requires_grad=True)
 
 
 def start(cache: str, expected: str) -> float:
@@ -49,8 +49,10 @@ def start(cache: str, expected: str) -> float:
         layers, ids = Layers(), torch.zeros(2, 4096, dtype=torch.long)
     with tempfile.TemporaryDirectory() as report:
         preshape.enable(cache_dir=cache, report=report, prime=0, strict=True)
-        modules = enumerate([layers, nn.Identity()])
-        stages = [PipelineStage(module, i, 2, torch.device("meta")) for i, module in modules]
+        stages = [
+            PipelineStage(layers, 0, 2, torch.device("meta")),
+            PipelineStage(nn.Identity(), 1, 2, torch.device("cpu")),
+        ]
         schedule = ScheduleLoopedBFS(stages, 2, loss_fn=lambda output, _: output.sum())
         began = time.perf_counter()
         schedule.step(ids, target=ids)

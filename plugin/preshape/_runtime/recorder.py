@@ -127,7 +127,7 @@ class Recorder:
     def _now(self) -> float:
         if self._folder and self._stages:
             device = torch.device(self._stages[0].device)
-            if device.type != "cpu":
+            if device.type not in ("cpu", "meta"):
                 torch.accelerator.current_stream(device).synchronize()
         return time.time()
 

@@ -82,6 +82,13 @@ class Arguments:
             self.context += f"{name}={_text(value)};"
         return value
 
+    def is_like(self, other: Arguments) -> bool:
+        return (
+            self.tensors == other.tensors
+            and self.integers == other.integers
+            and self.context == other.context
+        )
+
     def map(self, leaf: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments with each leaf replaced by `leaf(name, value)`."""
         args = tuple(_visit(value, f"arg{i}", leaf) for i, value in enumerate(self.args))

@@ -24,15 +24,15 @@ class BufferPool:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._storages: list[torch.UntypedStorage] = []
         self._alone = _holders(torch.UntypedStorage(0))
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         # A device's caching allocator is such a pool already, and knows about streams.
-        if size < _POOLED_BYTES or self._device.type != "cpu":
-            return torch.empty(shape, dtype=dtype, device=self._device)
+        if size < _POOLED_BYTES or self.device.type != "cpu":
+            return torch.empty(shape, dtype=dtype, device=self.device)
         free = [item for item in self._storages if _holders(item) == self._alone]
         storage = next((item for item in free if item.nbytes() >= size), None)
         if storage is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 from torch.utils._pytree import tree_leaves
 
 from .._native import Error
@@ -19,13 +20,9 @@ from .adapters.shape_exchange import CARRIED
 from .machine import BACKWARD, FORWARD, Hop, Machine, Perform
 from .port import Port
 
-_WRAPPED = (
-    "forward_one_chunk",
-    "forward_maybe_with_nosync",
-    "backward_one_chunk",
-    "backward_weight_one_chunk",
-)
-_REPLACED = (*CARRIED, *_WRAPPED)
+_FORWARDS = ("forward_one_chunk", "forward_maybe_with_nosync")
+_BACKWARDS = ("backward_one_chunk", "backward_weight_one_chunk")
+_NEVER_SPLIT = (ScheduleGPipe, Schedule1F1B)
 _FLAT = Flat(())
 
 
@@ -65,13 +62,14 @@ class Carrier:
         self._whole: set[int] = set()
         self._backwards = 0
 
-    def install(self, microbatches: int, patches: Patches) -> None:
+    def install(self, schedule: Any, patches: Patches) -> None:
         stage = self._stage
-        self._own = {name: getattr(stage, name) for name in (*_WRAPPED, "get_fwd_send_ops")}
-        patches.update(stage, {name: getattr(self, name) for name in _REPLACED})
+        wrapped = _FORWARDS if type(schedule) in _NEVER_SPLIT else _FORWARDS + _BACKWARDS
+        self._own = {name: getattr(stage, name) for name in (*wrapped, "get_fwd_send_ops")}
+        patches.update(stage, {name: getattr(self, name) for name in CARRIED + wrapped})
         targets = [] if self._downstream is None else [self._index + 1]
         patches.set(stage, "act_send_info", defaultdict(targets.copy))
-        patches.set(stage, "chunks", microbatches)
+        patches.set(stage, "chunks", schedule._n_microbatches)
         self._adapter.take_over(stage, patches)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
@@ -102,20 +100,21 @@ class Carrier:
             self._inputs[fwd_chunk_id], self._form = crossing.actual
             if self._upstream is not None:
                 tensors = self._upstream.unpack(hop, tensors, crossing)
-        return tuple(
-            [
-                self._layouts.wrap(tensor, kind).requires_grad_(kind.gradient)
-                for tensor, kind in zip(tensors, self._inputs[fwd_chunk_id], strict=True)
-            ]
-        )
+        for number, kind in enumerate(self._inputs[fwd_chunk_id]):
+            if kind.sharding is not None:
+                tensors[number] = self._layouts.wrap(tensors[number], kind)
+            tensors[number].requires_grad_(kind.gradient)
+        return tuple(tensors)
 
     def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:
         if self._form.nesting:
             args = unflatten(self._form._replace(tensors=args))
         result = self._own["forward_maybe_with_nosync"](*args, **kwargs)
         if not self._is_last:
-            self._returned = result, _flattened(result)
-            return tuple(getattr(self._returned[1], "tensors", ()))
+            # The error is raised later, since PyTorch would bury one that came out of the forward.
+            flat = _flattened(result)
+            self._returned = result, flat
+            return () if isinstance(flat, Error) else tuple(flat.tensors)
         if type(result) is torch.Tensor or all(
             isinstance(x, torch.Tensor) for x in arguments_of(result)
         ):
@@ -152,16 +151,18 @@ class Carrier:
         operations = self._own["get_fwd_send_ops"](fwd_chunk_id)
         if fwd_chunk_id in self._repacked:
             return self._downstream.sends(self._repacked.pop(fwd_chunk_id))
-        for operation in operations:
-            operation.tensor = dense(operation.tensor)
-        return [operation for operation in operations if operation.tensor.numel()]
+        for operation in operations[:]:
+            operation.tensor = tensor = dense(operation.tensor)
+            if not tensor.numel():
+                operations.remove(operation)
+        return operations
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         if self._downstream is None or not self._training:
             return []
         # A plain tensor's gradient has its type, so the machine has nothing to decide.
-        kinds = [kind for kind in self._outputs[bwd_chunk_id] if kind.gradient]
-        if any(kind.sharding for kind in kinds):
+        kinds, sharded = _with_gradients(self._outputs[bwd_chunk_id])
+        if sharded:
             _, kinds = self._machine.receives((self._index, BACKWARD, bwd_chunk_id), self._perform)
             self._posted_gradients[bwd_chunk_id] = kinds
         buffers = self._buffers[BACKWARD, bwd_chunk_id] = self._downstream.buffers(kinds)
@@ -199,7 +200,7 @@ class Carrier:
         if self._upstream is None or not self._training:
             return []
         gradients: Sequence[torch.Tensor] = self.get_local_bwd_output(bwd_chunk_id)
-        if any(kind.sharding and kind.gradient for kind in self._inputs[bwd_chunk_id]):
+        if _with_gradients(self._inputs[bwd_chunk_id])[1]:
             hop: Hop = self._index, BACKWARD, bwd_chunk_id
             gradients = [nameable(gradient) for gradient in gradients]
             kinds = self._types_to_send(gradients, self._upstream)
@@ -238,15 +239,25 @@ class Carrier:
     def _types_to_send(
         self, tensors: Sequence[torch.Tensor], port: Port | None
     ) -> list[TensorType]:
-        kinds = [type_of(tensor, self._training) for tensor in tensors]
-        for tensor, kind in zip(tensors, kinds, strict=True):
+        kinds = []
+        for tensor in tensors:
+            kinds.append(kind := type_of(tensor, self._training))
             if kind.sharding is not None and port is not None:
                 port.check_shard(tensor, kind)
         return kinds
 
 
+def _with_gradients(kinds: Sequence[TensorType]) -> tuple[list[TensorType], bool]:
+    """Also whether one of them is a DTensor."""
+    found, sharded = [], False
+    for kind in kinds:
+        if kind.gradient:
+            found.append(kind)
+            sharded |= kind.sharding is not None
+    return found, sharded
+
+
 def _flattened(result: Any) -> Flat | Error:
-    """The error is raised later, since PyTorch would bury one that came out of the forward."""
     try:
         return flatten(result)
     except Error as error:

@@ -18,7 +18,7 @@ from .adapters import Adapter
 from .buffers import BufferPool
 from .carrier import Carrier
 from .machine import Action, Cue, Machine, Mode, StageStep
-from .port import Port
+from .port import Address, Port
 from .recorder import Recorder
 from .tracer import Tracer
 from .warmth import warmth_of
@@ -32,6 +32,8 @@ class StageState:
     pool: BufferPool
     tracer: Tracer = field(default_factory=Tracer)
     meshes: dict[Any, Any] = field(default_factory=dict)
+    # Upstream and downstream; None where that stage is on this rank or absent.
+    addresses: list[Address | None] = field(default_factory=list)
 
     @staticmethod
     def of(stage: Any) -> StageState:
@@ -78,16 +80,20 @@ class Executor:
             state = self.states[index]
             state.pool.release_escaped()
             layouts = Layouts(stage, state.meshes)
-            upstream, downstream = (
-                Port(stage, other, self.adapter, self.machine, layouts, state.pool)
+            state.addresses = state.addresses or [
+                Address.of(stage, other, self.adapter)
                 if 0 <= other < stage.num_stages and other not in self.stages
                 else None
                 for other in (index - 1, index + 1)
-            )
+            ]
+            upstream, downstream = [
+                Port(address, self.machine, layouts, state.pool) if address else None
+                for address in state.addresses
+            ]
             ports = upstream, downstream
             carrier = Carrier(stage, self.adapter, self.machine, self.perform, layouts, ports)
             self.recorder.charge(carrier, stage, patches)
-            carrier.install(self.schedule._n_microbatches, patches)
+            carrier.install(self.schedule, patches)
         if self._cues:
             cues.install(self._cues, self.stages, self.machine, patches)
 

@@ -160,6 +160,8 @@ class Machine:
     def __init__(self, links: Links, setup: dict[str, Any]) -> None:
         self.links = links
         self._handle = call("machine_open", links.handle, json.dumps(setup))
+        # Most microbatches are like the one before, whose words are kept.
+        self._last_sent: tuple[Sequence[TensorType] | None, list[int]] = None, []
         weakref.finalize(self, _close, self._handle, os.getpid())
 
     def ask(self, what: str, fields: Any = None) -> str:
@@ -184,14 +186,12 @@ class Machine:
             )
             for kinds in (stage.declared, stage.stock_outputs):
                 request += [0] if kinds is None else [1, *words.tensors(kinds)]
-            given = [words.inputs(arguments) for arguments in dict.fromkeys(stage.given)]
-            if given.count(given[0]) == len(given):
-                del given[1:]
-            elif len(given) != count:
-                given = [words.inputs(arguments) for arguments in stage.given]
+            given = (
+                stage.given[:1] if all(map(stage.given[0].is_like, stage.given)) else stage.given
+            )
             request.append(len(given))
             for each in given:
-                request += each
+                request += words.inputs(each)
         call("machine_step", self._handle, request)
         return next(self._reach([_READY], perform)) == 1
 
@@ -206,7 +206,11 @@ class Machine:
 
     def send(self, hop: Hop, kinds: Sequence[TensorType], form: Flat) -> Crossing | None:
         """None if the tensors travel just as they are."""
-        reply = call("machine_step", self._handle, [_SEND, *hop, *words.payload(kinds, form)])
+        last, payload = self._last_sent
+        if form.nesting or kinds != last:
+            payload = words.payload(kinds, form)
+            self._last_sent = None if form.nesting else kinds, payload
+        reply = call("machine_step", self._handle, [_SEND, *hop, *payload])
         return _read_crossing(iter(reply[1:])) if reply[1] else None
 
     def send_parcel(self, hop: Hop, data: torch.Tensor) -> None:

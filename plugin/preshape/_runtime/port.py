@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,43 +19,45 @@ from .topology import global_rank
 _NOTHING = torch.empty(0, device="cpu")
 
 
-def _operation_fields(function: Any, peer: int, group: Any) -> dict[str, Any]:
-    return vars(dist.P2POp(function, _NOTHING, peer, group))
+class Address(NamedTuple):
+    """The fields of a P2POp, kept to spare each microbatch its constructor's look-ups."""
+
+    send: dict[str, Any]
+    receive: dict[str, Any]
+
+    @staticmethod
+    def of(stage: Any, other: int, adapter: Adapter) -> Address:
+        """`other` is the index of a neighbour on another rank."""
+        peer, own = global_rank(stage, other), stage.stage_index
+        return Address(
+            vars(dist.P2POp(dist.isend, _NOTHING, peer, adapter.link_group(stage, own, other))),
+            vars(dist.P2POp(dist.irecv, _NOTHING, peer, adapter.link_group(stage, other, own))),
+        )
 
 
-def _operation(fields: dict[str, Any], tensor: torch.Tensor) -> dist.P2POp:
-    """A copy, which spares each microbatch the constructor's checks and look-ups."""
-    operation = object.__new__(dist.P2POp)
-    vars(operation).update(fields, tensor=tensor)
-    return operation
+def _operations(fields: dict[str, Any], tensors: Sequence[torch.Tensor]) -> list[dist.P2POp]:
+    operations = []
+    for tensor in tensors:
+        if tensor.numel():
+            operations.append(operation := object.__new__(dist.P2POp))
+            operation.__dict__ = {**fields, "tensor": tensor}
+    return operations
 
 
 class Port:
     def __init__(
-        self,
-        stage: Any,
-        other: int,
-        adapter: Adapter,
-        machine: Machine,
-        layouts: Layouts,
-        pool: BufferPool,
+        self, address: Address, machine: Machine, layouts: Layouts, pool: BufferPool
     ) -> None:
-        """`other` is the index of a neighbour on another rank."""
         self._machine, self._layouts, self._pool = machine, layouts, pool
-        self._device, peer = stage.device, global_rank(stage, other)
-        outward = adapter.link_group(stage, stage.stage_index, other)
-        inward = adapter.link_group(stage, other, stage.stage_index)
-        self._send = _operation_fields(dist.isend, peer, outward)
-        self._receive = _operation_fields(dist.irecv, peer, inward)
-
-    def sends(self, tensors: Sequence[torch.Tensor]) -> list[dist.P2POp]:
-        return [_operation(self._send, tensor) for tensor in tensors if tensor.numel()]
-
-    def receives(self, tensors: Sequence[torch.Tensor]) -> list[dist.P2POp]:
-        return [_operation(self._receive, tensor) for tensor in tensors if tensor.numel()]
+        self.sends = partial(_operations, address.send)
+        self.receives = partial(_operations, address.receive)
 
     def buffers(self, kinds: Sequence[TensorType]) -> list[torch.Tensor]:
-        return [self._pool.take(self._layouts.local_shape(kind), kind.dtype) for kind in kinds]
+        buffers = []
+        for kind in kinds:
+            shape = kind.shape if kind.sharding is None else self._layouts.local_shape(kind)
+            buffers.append(self._pool.take(shape, kind.dtype))
+        return buffers
 
     def pack(
         self, hop: Hop, tensors: Sequence[torch.Tensor], crossing: Crossing
@@ -86,7 +89,7 @@ class Port:
             route = crossing.routes[number]
             if route == Route.PARCEL:
                 data = self._machine.take_parcel(hop, self._layouts.local_bytes(kind))
-                holder = data.to(self._device)
+                holder = data.to(self._pool.device)
             else:
                 holder = buffers[number]
             if route != Route.AS_IS:

@@ -76,7 +76,7 @@ def train(setup: Setup, variant: str, folder: str) -> dict[str, Any]:
     if setup.compiled:
         keep_to_one_core()
     if setup.shared_compile_cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled-{variant}"
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled-{variant.replace(' ', '-')}"
     _held = torch.ones(setup.held_gib << 30, dtype=torch.uint8)
     module = torch.compile(Blocks(setup)) if setup.compiled else Blocks(setup)
     shape = (setup.rows, setup.length, setup.width)

@@ -117,6 +117,17 @@ struct Group::State {
     }
   }
 
+  /// NCCL may block in closing one link until the peer closes it too, or until another link of this
+  /// rank is aborted, so no link waits for its turn.
+  void close_links(void (c10d::Backend::*close)()) {
+    std::vector<std::future<void>> closing;
+    closing.reserve(links.size());
+    for (const auto& link : links) {
+      closing.push_back(std::async(std::launch::async, close, link.second.get()));
+    }
+    for (std::future<void>& each : closing) each.get();
+  }
+
   c10::intrusive_ptr<c10d::Store> store;
   int rank;
   int size;
@@ -160,7 +171,7 @@ Group::Group(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size,
 // Rank 0 keeps the Store up for a moment, since its peers may not yet have read the last of it.
 Group::~Group() {
   try {
-    for (const auto& link : state_->links) link.second->shutdown();
+    state_->close_links(&c10d::Backend::shutdown);
     if (state_->network) {
       state_->network->close();
       state_->store_calls.wait_for(kLinger);
@@ -264,7 +275,7 @@ std::string Group::abort(const std::string& reason) {
   } catch (const Error& error) {
     log::debug(error.what());
   }
-  for (const auto& link : state_->links) link.second->abort();
+  state_->close_links(&c10d::Backend::abort);
   state_->links.clear();
   return state_->failure;
 }

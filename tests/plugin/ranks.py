@@ -29,6 +29,9 @@ def _rank(function, args, rank, count, port, environment, timeout, backend, log,
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo", RANK=str(rank))
+    if backend == "nccl" and torch.cuda.device_count() < count:
+        # NCCL lets ranks share a GPU if it takes them for different hosts. It reads this only once.
+        os.environ.update(NCCL_HOSTID=f"preshape-{rank}", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:

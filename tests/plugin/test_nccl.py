@@ -1,7 +1,5 @@
 """The plugin on NCCL. With fewer GPUs than ranks, ranks share one and talk over loopback."""
 
-import os
-
 import preshape
 import pytest
 import torch
@@ -15,8 +13,6 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 def train(schedule, stages):
     rank = dist.get_rank()
-    if torch.cuda.device_count() < dist.get_world_size():
-        os.environ.update(NCCL_HOSTID=f"preshape-{rank}", NCCL_SOCKET_IFNAME="lo")
     device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     preshape.enable(strict=True)

@@ -286,6 +286,43 @@ TEST(BadInput, NoPlanUnderStrict) {
               Each(HasSubstr("stage 0 cannot be planned: it has no plan")));
 }
 
+/// A stand-in for NCCL at its worst: closing a link blocks until the other end closes it too.
+class ClosedFromBothEnds final : public c10d::Backend {
+ public:
+  explicit ClosedFromBothEnds(const LinkRequest& link)
+      : Backend(link.rank, 2), store_(link.store), timeout_(link.timeout) {}
+
+  void abort() override { shutdown(); }
+  void shutdown() override {
+    store_->set(cat(getRank()), "");
+    EXPECT_NO_THROW(store_->wait({cat(1 - getRank())}, timeout_));
+  }
+
+  static std::unique_ptr<Transport> transport() {
+    struct Opener final : Transport {
+      c10::intrusive_ptr<Backend> open(const LinkRequest& link) override {
+        return c10::make_intrusive<ClosedFromBothEnds>(link);
+      }
+    };
+    return std::make_unique<Opener>();
+  }
+
+ private:
+  c10::intrusive_ptr<c10d::Store> store_;
+  std::chrono::milliseconds timeout_;
+};
+
+TEST(Group, ClosesLinksThatWaitForTheirPeers) {
+  const Launch launch{.timeout = std::chrono::seconds(20), .on_cpu = ClosedFromBothEnds::transport};
+  for (const bool aborts : {false, true}) {
+    const auto body = [aborts](Group& group) {
+      group.connect(connection_order(one_stage_each(group.size()), group.rank()));
+      if (aborts) group.abort("the test stops");
+    };
+    EXPECT_THAT(run_ranks(launch, body), Each(IsEmpty()));
+  }
+}
+
 TEST(BadPeer, ALateOneIsNamed) {
   const auto named = HasSubstr("rank 1 did not reach the agreement");
   EXPECT_THAT(endings([](int rank, Stage&, Settings&) {

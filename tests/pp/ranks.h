@@ -72,6 +72,8 @@ struct Launch {
   int size = 3;
   bool nccl = false;
   std::chrono::milliseconds timeout = std::chrono::seconds(60);
+  /// The transport, unless `nccl` is set.
+  std::unique_ptr<Transport> (*on_cpu)() = gloo_transport;
 };
 
 /// Runs `body` in one process for each rank, and returns how each ended: "" for success, else its
@@ -97,7 +99,7 @@ inline std::vector<std::string> run_ranks(const Launch& launch,
     try {
       Group group(
           c10::make_intrusive<c10d::FileStore>(folder / "store", -1), rank, launch.size,
-          std::make_unique<CountingTransport>(launch.nccl ? nccl_transport() : gloo_transport()),
+          std::make_unique<CountingTransport>(launch.nccl ? nccl_transport() : launch.on_cpu()),
           launch.timeout);
       body(group);
     } catch (const std::exception& error) {

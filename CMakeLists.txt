@@ -7,6 +7,7 @@ option(PRESHAPE_BUILD_PLUGIN "Build the LibTorch extension behind the Python pac
 option(PRESHAPE_BUILD_PP "Build the pipeline for C++ trainers, and the CMake package" ON)
 option(PRESHAPE_BUILD_TESTS "Build the GoogleTest suites" OFF)
 option(PRESHAPE_BUILD_BENCHMARKS "Build the Google Benchmark programs" OFF)
+option(PRESHAPE_BUILD_BY_FOLDER "Compile each folder as one file: faster, but no use to clang-tidy" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -31,12 +32,13 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
 add_subdirectory(shape_infer)
 add_subdirectory(pp/protocol)
 add_subdirectory(pp/control)
-add_subdirectory(tools)
+set_target_properties(preshape_shape_infer preshape_protocol PROPERTIES
+  UNITY_BUILD ${PRESHAPE_BUILD_BY_FOLDER} UNITY_BUILD_MODE GROUP)
 if(PRESHAPE_BUILD_PLUGIN)
   add_subdirectory(plugin)
 endif()
-# The wheel has none of this. An editable install builds it, on request, for the tests.
-if(PRESHAPE_BUILD_PP AND (NOT SKBUILD OR SKBUILD_STATE STREQUAL "editable"))
+add_subdirectory(tools)
+if(PRESHAPE_BUILD_PP)
   include(LibTorch)
   add_subdirectory(shape_infer/torchscript)
   add_subdirectory(pp)

@@ -16,13 +16,15 @@ endif
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-# Builds the extension and the command in build/dev, and installs them, editable, in .venv.
+# pip's options for building in build/dev.
+IN_DEV := --quiet --no-index --no-build-isolation --no-deps --config-settings build-dir=build/dev \
+  --config-settings cmake.define.PRESHAPE_SOURCES_DIR="$(CURDIR)/build/sources" \
+  --config-settings cmake.define.PRESHAPE_BUILD_BY_FOLDER=OFF \
+  $(foreach part,PP TESTS BENCHMARKS,--config-settings cmake.define.PRESHAPE_BUILD_$(part)=ON)
+
+# Builds the extension and the command, and installs them, editable, in .venv.
 install: .venv/ready
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable . \
-	  --config-settings build-dir=build/dev \
-	  --config-settings cmake.define.PRESHAPE_SOURCES_DIR="$(CURDIR)/build/sources" \
-	  --config-settings cmake.define.PRESHAPE_BUILD_TESTS=ON \
-	  --config-settings cmake.define.PRESHAPE_BUILD_BENCHMARKS=ON
+	$(BIN)/pip install $(IN_DEV) --editable .
 
 build: install
 	$(BIN)/cmake --build build/dev

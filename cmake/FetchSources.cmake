@@ -1,85 +1,91 @@
-# Unpacks the sources of the third-party libraries, which are compiled into preshape so that its
-# binaries need only the C and C++ runtimes. Nothing here needs root.
-#
-# Each library ends up in ${PRESHAPE_SOURCES_DIR}/<name>. A folder that is already there is used as
-# it is, which is also the way to build offline.
+# preshape_fetch() unpacks a library's pinned sources, and sets <name>_SOURCE_DIR.
+include(FetchContent)
 
 set(PRESHAPE_SOURCES_DIR "${PROJECT_BINARY_DIR}/sources"
-    CACHE PATH "Where third-party sources are unpacked")
+    CACHE PATH "Where third-party archives are kept; with all of them, no network is needed")
 
-# Points `options` at a private apt state that lists the source packages of this system's mirror.
-function(_preshape_apt_options options)
-  set(${options} "" PARENT_SCOPE)
-  set(state "${PRESHAPE_SOURCES_DIR}/apt")
-  set(private
-      -o "Dir::Etc::SourceList=${state}/sources.list" -o Dir::Etc::SourceParts=-
-      -o "Dir::State::Lists=${state}/lists" -o "Dir::Cache=${state}/cache")
+# Downloads Debian 12's archive of a library into `work`, with an apt state of its own and no root.
+# `package` is a source package, or the -dev package of a library that is all headers.
+function(_preshape_download_with_apt package work)
   find_program(PRESHAPE_APT apt-get)
-  if(NOT PRESHAPE_APT OR NOT EXISTS /etc/os-release)
+  if(NOT PRESHAPE_APT)
     return()
   endif()
-  if(NOT EXISTS "${state}/ready")
-    file(STRINGS /etc/os-release codename REGEX "^VERSION_CODENAME=")
-    string(REPLACE "VERSION_CODENAME=" "" codename "${codename}")
-    execute_process(
-      COMMAND ${PRESHAPE_APT} indextargets --no-release-info
-              --format "deb-src $(REPO_URI) $(RELEASE) $(COMPONENT)" "Created-By: Packages"
-      OUTPUT_VARIABLE lines ERROR_QUIET)
-    string(REGEX MATCHALL "deb-src [^ ]+/(debian|ubuntu|ubuntu-ports)/ ${codename} [a-z]+" lines "${lines}")
-    if(NOT lines)
-      return()
-    endif()
-    list(REMOVE_DUPLICATES lines)
-    list(JOIN lines "\n" lines)
+  set(state "${PROJECT_BINARY_DIR}/apt")
+  set(apt ${PRESHAPE_APT} -o "Dir::Etc::SourceList=${state}/sources.list" -o Dir::Etc::SourceParts=-
+          -o "Dir::State::Lists=${state}/lists" -o "Dir::Cache=${state}/cache")
+  get_property(listed GLOBAL PROPERTY preshape_apt_listed)
+  if(NOT listed)
+    execute_process(COMMAND ${PRESHAPE_APT} indextargets --no-release-info --format "$(REPO_URI)"
+                    OUTPUT_VARIABLE mirrors ERROR_QUIET)
+    string(REGEX MATCH "[^\n]+/debian/" mirror "${mirrors}")
     file(MAKE_DIRECTORY "${state}/lists/partial" "${state}/cache")
-    file(WRITE "${state}/sources.list" "${lines}\n")
-    execute_process(COMMAND ${PRESHAPE_APT} ${private} update
-                    RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
-    if(failed)
-      return()
-    endif()
-    file(TOUCH "${state}/ready")
+    file(WRITE "${state}/sources.list" "deb ${mirror} bookworm main\ndeb-src ${mirror} bookworm main\n")
+    execute_process(COMMAND ${apt} -o Acquire::Languages=none update OUTPUT_QUIET ERROR_QUIET)
+    set_property(GLOBAL PROPERTY preshape_apt_listed TRUE)
   endif()
-  set(${options} "${private}" PARENT_SCOPE)
+  if(package MATCHES "-dev$")
+    execute_process(COMMAND ${apt} download ${package}
+                    WORKING_DIRECTORY "${work}" OUTPUT_QUIET ERROR_QUIET)
+    file(GLOB found "${work}/*.deb")
+    if(found)
+      file(ARCHIVE_EXTRACT INPUT "${found}" DESTINATION "${work}")
+    endif()
+  else()
+    execute_process(COMMAND ${apt} source --download-only ${package}
+                    WORKING_DIRECTORY "${work}" OUTPUT_QUIET ERROR_QUIET)
+  endif()
 endfunction()
 
-# Takes `name` from the distribution's signed source package, or else from a release `tag` of its
-# GitHub `repository`. A library that is all headers may name its -dev package as a fourth argument.
-function(preshape_fetch name repository tag)
-  set(destination "${PRESHAPE_SOURCES_DIR}/${name}")
-  if(EXISTS "${destination}")
-    return()
-  endif()
-  message(STATUS "Fetching ${name}")
-  set(work "${destination}.download")
-  file(REMOVE_RECURSE "${work}")
-  file(MAKE_DIRECTORY "${work}")
-  _preshape_apt_options(apt)
-  if(apt AND ARGN)
-    execute_process(COMMAND ${PRESHAPE_APT} -o "Dir::Cache=${work}" download ${ARGN}
-                    WORKING_DIRECTORY "${work}" OUTPUT_QUIET ERROR_QUIET)
-    file(GLOB package "${work}/*.deb")
-    if(package)
-      file(ARCHIVE_EXTRACT INPUT "${package}" DESTINATION "${work}")
+# Sets `archive` and `hash` to the file in `folder` that has one of the hashes that follow.
+function(_preshape_find_archive folder name)
+  file(GLOB files LIST_DIRECTORIES false "${folder}/${name}*")
+  foreach(file ${files})
+    file(SHA256 "${file}" found)
+    if(found IN_LIST ARGN)
+      set(archive "${file}" PARENT_SCOPE)
+      set(hash ${found} PARENT_SCOPE)
     endif()
-  elseif(apt)
-    execute_process(COMMAND ${PRESHAPE_APT} ${apt} source --download-only ${name}
-                    WORKING_DIRECTORY "${work}" OUTPUT_QUIET ERROR_QUIET)
+  endforeach()
+endfunction()
+
+# SHA256 has the hash of GitHub's archive of TAG, and then that of Debian's, if Debian repacks it.
+# With SUBDIRECTORY, the library's own CMake project is added.
+function(preshape_fetch name)
+  cmake_parse_arguments(PARSE_ARGV 1 the "SUBDIRECTORY" "GITHUB;TAG;DEBIAN" "SHA256")
+  string(TOUPPER ${name} upper)
+  if(IS_DIRECTORY "${PRESHAPE_SOURCES_DIR}/${name}" AND NOT FETCHCONTENT_SOURCE_DIR_${upper})
+    set(FETCHCONTENT_SOURCE_DIR_${upper} "${PRESHAPE_SOURCES_DIR}/${name}")
   endif()
-  file(GLOB archive "${work}/*.orig.tar.*" "${work}/data.tar.*")
-  list(FILTER archive EXCLUDE REGEX "\\.asc$")
+  set(url "https://github.com/${the_GITHUB}/archive/refs/tags/${the_TAG}.tar.gz")
+  set(kept "${PRESHAPE_SOURCES_DIR}/${name}-${the_TAG}.tar")
+  set(archive "")
+  list(GET the_SHA256 0 hash)
+  _preshape_find_archive("${PRESHAPE_SOURCES_DIR}" ${name} ${the_SHA256})
+  if(NOT archive AND NOT FETCHCONTENT_SOURCE_DIR_${upper})
+    message(STATUS "Fetching ${name} ${the_TAG}")
+    set(work "${PRESHAPE_SOURCES_DIR}/.download-${name}")
+    file(DOWNLOAD "${url}" "${work}/release" STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 20)
+    _preshape_find_archive("${work}" "" ${the_SHA256})
+    if(NOT archive)
+      _preshape_download_with_apt(${the_DEBIAN} "${work}")
+      _preshape_find_archive("${work}" "" ${the_SHA256})
+    endif()
+    if(NOT archive)
+      message(FATAL_ERROR "Neither ${url} (${status}) nor apt gave a file with the SHA-256 ${hash}. "
+                          "Save that archive as ${kept}, and build again.")
+    endif()
+    file(RENAME "${archive}" "${kept}")
+    file(REMOVE_RECURSE "${work}")
+    set(archive "${kept}")
+  endif()
   if(NOT archive)
-    set(archive "${work}/release.tar.gz")
-    set(url "https://github.com/${repository}/archive/refs/tags/${tag}.tar.gz")
-    file(DOWNLOAD "${url}" "${archive}" STATUS status TLS_VERIFY ON)
-    list(POP_FRONT status failed)
-    if(failed)
-      message(FATAL_ERROR "Cannot get ${name} through apt or from ${url} (${status}). "
-                          "Unpack its sources in ${destination} and build again.")
-    endif()
+    set(archive "${url}")
   endif()
-  file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${work}/tree")
-  file(GLOB top "${work}/tree/*")
-  file(RENAME "${top}" "${destination}")
-  file(REMOVE_RECURSE "${work}")
+  if(NOT the_SUBDIRECTORY)
+    set(sources_only SOURCE_SUBDIR none)
+  endif()
+  FetchContent_Declare(${name} URL "${archive}" URL_HASH SHA256=${hash} SYSTEM ${sources_only})
+  FetchContent_MakeAvailable(${name})
+  set(${name}_SOURCE_DIR "${${name}_SOURCE_DIR}" PARENT_SCOPE)
 endfunction()

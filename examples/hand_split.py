@@ -126,8 +126,9 @@ def main() -> None:
     if "LOCAL_RANK" not in os.environ:
         raise SystemExit("start it with torchrun")
     on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    device = torch.device("cpu")
     if on_gpu:
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if on_gpu else "gloo")
     for step, (loss, tokens) in enumerate(train(args, device), 1):

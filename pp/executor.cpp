@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "pp/protocol/links.h"
 #include "pp/stage_findings.h"
+#include "pp/stage_tracer.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
@@ -61,13 +64,13 @@ void Executor::perform(const Action& action) {
     group_.connect(tied_.links());
   } else if (std::holds_alternative<action::Describe>(action)) {
     machine_->stage(group_.rank())
-        .described(key_, stage_.trace ? "" : "it has no plan; give it one, or set PRESHAPE_PLAN");
+        .described(key_, stage_.tracer ? "" : "it has no plan; give it one, or set PRESHAPE_PLAN");
   } else if (const auto* priming = std::get_if<action::Prime>(&action)) {
     prime(*priming);
   } else if (const auto* trace = std::get_if<action::Trace>(&action)) {
     Forecaster& forecaster = machine_->stage(group_.rank());
     try {
-      forecaster.traced(stage_.trace(trace->request));
+      forecaster.traced(stage_.tracer->trace(trace->request));
     } catch (const std::exception& error) {
       forecaster.trace_failed(message_of(error), dynamic_cast<const ValueDependent*>(&error));
     }
@@ -127,8 +130,8 @@ void Executor::begin(const std::vector<Microbatch>& batch, bool training, Record
   local.slow_at_first = setup_.primes;
   local.stock_probes = may_run(stage_, group_);
   batch_ = &batch;
-  if (stage_.key && (!setup_.plan || setup_.primes) && machine_->mode() != StepMode::kStock) {
-    key_ = stage_.key();
+  if (stage_.tracer && (!setup_.plan || setup_.primes) && machine_->mode() != StepMode::kStock) {
+    key_ = stage_.tracer->key();
     key_->label = cat("stage ", group_.rank(), " of ", group_.size(), " (", key_->label, ')');
     local.condition = static_cast<int64_t>(std::hash<std::string>()(key_->id()));
   }
@@ -147,22 +150,21 @@ void Executor::begin(const std::vector<Microbatch>& batch, bool training, Record
 }
 
 void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Recorder& recorder) {
-  Json::Array ours = {cat(step.training ? "a training" : "an evaluation", " step of ", batch.size(),
-                          " microbatches")};
+  std::vector<std::string> ours = {cat(step.training ? "a training" : "an evaluation", " step of ",
+                                       batch.size(), " microbatches")};
   for (const StageInputs& each : step.stages[0].given) {
-    ours.emplace_back(digest(to_json(each).dump()));
+    ours.emplace_back(digest(one_line(each.tensors)));
   }
-  std::vector<std::string> kinds(batch.size(), ours[0].string());
+  std::vector<std::string> kinds(batch.size(), ours[0]);
   std::vector<std::string> texts;
-  recorder.phase("agreement", [&] { texts = group_.exchange(Json(ours).dump(), "agreement"); });
+  recorder.phase("agreement", [&] { texts = group_.exchange(one_line(ours), "agreement"); });
   for (size_t rank = 0; rank < texts.size(); ++rank) {
-    const Json::Array theirs = Json::parse(texts[rank]).array();
-    if (theirs.at(0).string() != ours[0].string()) {
-      throw Error(cat("rank ", group_.rank(), " runs ", ours[0].string(), ", but rank ", rank,
-                      " runs ", theirs[0].string()));
+    const auto theirs = parse_json(texts[rank]).get<std::vector<std::string>>();
+    if (theirs.at(0) != ours[0]) {
+      throw Error(
+          cat("rank ", group_.rank(), " runs ", ours[0], ", but rank ", rank, " runs ", theirs[0]));
     }
-    for (size_t m = 0; m < kinds.size(); ++m)
-      kinds[m] = digest(kinds[m] + theirs.at(m + 1).string());
+    for (size_t m = 0; m < kinds.size(); ++m) kinds[m] = digest(kinds[m] + theirs.at(m + 1));
   }
   if (known_.size() > kMaxKnown) known_.clear();
   probed_.clear();
@@ -178,12 +180,12 @@ void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Rec
   machine_->probed(seconds_now() - began, probed_[0].seconds);
 }
 
-void Executor::finish(Recorder& recorder) {
-  if (!follows_) return;
+std::optional<StepRecord> Executor::finish(Recorder& recorder) {
+  if (!follows_) return std::nullopt;
   reach(Goal::kFinished);
   group_.flush();
   recorder.record.own_seconds = own_seconds_;
-  machine_->report(recorder.finish());
+  return machine_->complete(recorder.finish());
 }
 
 Crossing Executor::probed(Direction direction, int64_t microbatch, bool sending) const {

@@ -22,7 +22,8 @@ class Executor {
 
   void join(Recorder& recorder);
   void begin(const std::vector<Microbatch>& batch, bool training, Recorder& recorder);
-  void finish(Recorder& recorder);
+  /// The step's record, unless the machine has dropped out of it.
+  std::optional<StepRecord> finish(Recorder& recorder);
 
   /// What to post. Unless it may `block`, nothing while that is not known.
   std::optional<Signature> receives(Direction direction, int64_t microbatch, bool block);

@@ -10,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "pp/control/control_network.h"
+#include "pp/protocol/links.h"
 #include "pp/tensors.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/log.h"

@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "pp/protocol/links.h"
 #include "pp/transport.h"
 
 namespace at {
@@ -15,7 +14,8 @@ class Tensor;
 
 namespace preshape {
 class ControlLinks;
-}
+struct Transfer;
+}  // namespace preshape
 
 namespace preshape::pp {
 

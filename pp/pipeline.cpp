@@ -5,6 +5,7 @@
 
 #include "pp/executor.h"
 #include "pp/mail.h"
+#include "pp/reports.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 
@@ -147,7 +148,7 @@ struct Pipeline::State {
       : group(group),
         stage(std::move(stage)),
         schedule(schedule),
-        reports(!settings.report.empty()),
+        reports(settings.report, group.transport().device()),
         executor(group, this->stage, schedule, settings) {}
 
   std::vector<Tensors> run(const std::vector<Microbatch>& batch, const Loss* loss) {
@@ -157,7 +158,8 @@ struct Pipeline::State {
       group.check_links();
       if (batch.empty()) throw Error("a step needs at least one microbatch, on every rank");
       const bool first = ++steps == 1;
-      Recorder recorder(group.transport(), reports, first);
+      Recorder recorder(group.transport(), first && reports.wanted());
+      reports.start_step();
       const int64_t earlier = group.transfers();
       executor.join(recorder);
       if (loss || first) tied.announce(group);
@@ -171,7 +173,7 @@ struct Pipeline::State {
       if (loss && !first) tied.compare(group);
       if (loss) tied.sum(group);
       group.check_links();
-      executor.finish(recorder);
+      if (auto record = executor.finish(recorder)) reports.end_step(std::move(*record));
       return results;
     } catch (const std::exception& error) {
       tied.restore();
@@ -182,7 +184,7 @@ struct Pipeline::State {
   Group& group;
   Stage stage;
   Schedule schedule;
-  bool reports;
+  Reports reports;
   Executor executor;
   Slots slots;
   int64_t steps = 0;

@@ -7,12 +7,13 @@
 #include "pp/protocol/settings.h"
 #include "pp/schedule.h"
 #include "pp/stage.h"
+#include "shape_infer/support/error.h"
 
 namespace preshape {
 
 struct Agreement {
   /// For each microbatch, or one item for all: the shapes of stage 0's inputs, in order.
-  using Shapes = std::vector<preshape::Shapes>;
+  using Shapes = std::vector<std::vector<std::vector<int64_t>>>;
 };
 
 }  // namespace preshape

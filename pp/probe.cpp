@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "pp/protocol/report.h"
+#include "shape_infer/support/json.h"
 
 namespace preshape::pp {
 namespace {
@@ -101,12 +102,12 @@ Signature probe(const Stage& stage, const Signature& received, const Tensors& in
 
 Boundaries warmup_round(Group& group, const Stage& stage, const Tensors& inputs) {
   Boundaries found;
-  if (group.rank() > 0) found.received = signature_from_json(Json::parse(receive_text(group)));
+  if (group.rank() > 0) found.received = parse_json(receive_text(group)).get<Signature>();
   if (group.rank() + 1 < group.size()) {
     const double began = seconds_now();
     found.sent = probe(stage, found.received, inputs, group.transport().device());
     found.seconds = seconds_now() - began;
-    send_text(group, to_json(found.sent).dump());
+    send_text(group, one_line(found.sent));
   }
   return found;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "pp/group.h"
+#include "pp/protocol/step.h"
 #include "pp/stage.h"
 
 namespace preshape::pp {

@@ -8,39 +8,37 @@ namespace preshape::pp {
 /// Times one step for PRESHAPE_REPORT, and marks its phases for a profiler.
 class Recorder {
  public:
-  /// Unless it `reports`, the device is never synchronised.
-  Recorder(Transport& transport, bool reports, bool first_step)
-      : transport_(transport), reports_(reports), first_step_(first_step) {
-    record.start = now(true);
+  /// Waiting for the device shows each phase's true length, but slows the step down.
+  Recorder(Transport& transport, bool synchronizes)
+      : transport_(transport), synchronizes_(synchronizes) {
+    record.start = now();
   }
 
   template <typename Action>
   void phase(const char* name, const Action& action) {
-    // Synchronising within later steps would slow down what is being measured.
-    const double start = now(first_step_);
+    const double start = now();
     transport_.push_range(name);
     const std::unique_ptr<Transport, void (*)(Transport*)> range(
         &transport_, [](Transport* transport) { transport->pop_range(); });
     action();
-    record.spans.push_back({name, start, now(first_step_) - start});
+    record.spans.push_back({name, start, now() - start});
   }
 
   StepRecord finish() {
-    record.seconds = now(true) - record.start;
+    record.seconds = now() - record.start;
     return std::move(record);
-  }
-
-  double now(bool synchronize = false) const {
-    if (synchronize && reports_) transport_.synchronize();
-    return seconds_now();
   }
 
   StepRecord record;
 
  private:
+  double now() const {
+    if (synchronizes_) transport_.synchronize();
+    return seconds_now();
+  }
+
   Transport& transport_;
-  bool reports_;
-  bool first_step_;
+  bool synchronizes_;
 };
 
 }  // namespace preshape::pp

@@ -11,7 +11,9 @@
 #include <sstream>
 
 #include "pp/stage_findings.h"
+#include "pp/stage_tracer.h"
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 #include "shape_infer/support/version.h"
 #include "shape_infer/torchscript/reader.h"
@@ -77,8 +79,9 @@ bool is_repeatable(const torch::jit::Method& method) {
 void add_inference(const torch::jit::Module& module, size_t arguments, Stage& stage) {
   const c10::DeviceType device =
       stage.parameters.empty() ? c10::kCPU : stage.parameters.begin()->second.device().type();
-  stage.key = [module, device, parameters = stage.parameters,
-               lasting = std::optional<CacheKey>()]() mutable {
+  stage.tracer = std::make_shared<StageTracer>();
+  stage.tracer->key = [module, device, parameters = stage.parameters,
+                       lasting = std::optional<CacheKey>()]() mutable {
     if (!lasting) lasting = lasting_key(module);
     std::string trainable;
     for (const auto& item : parameters) trainable += item.second.requires_grad() ? '1' : '0';
@@ -87,7 +90,7 @@ void add_inference(const torch::jit::Module& module, size_t arguments, Stage& st
     key.parts.push_back({"autocast", at::autocast::is_autocast_enabled(device) ? "on" : "off"});
     return key;
   };
-  stage.trace = [module, device, arguments](const TraceRequest& request) {
+  stage.tracer->trace = [module, device, arguments](const TraceRequest& request) {
     if (at::autocast::is_autocast_enabled(device)) throw Error("it is TorchScript under autocast");
     const auto read = [&](std::vector<TensorType> inputs) {
       inputs.resize(std::min(inputs.size(), arguments));

@@ -2,14 +2,15 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 
-#include "pp/protocol/step.h"
 #include "pp/tensors.h"
-#include "shape_infer/cache/cache.h"
 
 namespace preshape::pp {
+
+struct StageTracer;
 
 /// One rank's part of a model. pp/archive_stage.h and pp/script_stage.h make one; for any other
 /// callable, fill in `forward`, the tensors and `plan`.
@@ -20,13 +21,11 @@ struct Stage {
   std::map<std::string, at::Tensor> parameters;
   /// What `forward` may change, and the warm-up round must therefore restore.
   Tensors buffers;
-  /// The whole pipeline's plan. Without one, PRESHAPE_PLAN is used, and else `trace`.
+  /// The whole pipeline's plan. Without one, PRESHAPE_PLAN is used, and else the outputs are
+  /// inferred, or learnt as the stage runs.
   std::optional<Plan> plan;
-
-  /// Optional: infers the stage's outputs without running it, as make_case takes them. If there is
-  /// none, or it throws, they are learnt as the stage runs. Both are cached under `key`, if given.
-  std::function<Json(const TraceRequest& request)> trace;
-  std::function<CacheKey()> key;
+  /// Set by script_stage.
+  std::shared_ptr<StageTracer> tracer;
 
   /// How many of its first calls are slow on any device. On an accelerator, at least one is.
   int slow_calls = 0;

@@ -6,13 +6,14 @@
 #include "shape_infer/cut/planner.h"
 #include "shape_infer/rules/infer.h"
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::pp {
 namespace {
 
 void add_outputs(const std::vector<Argument>& results, const Inference& inference,
-                 Json::Array& outputs) {
+                 std::vector<TensorSpec>& outputs) {
   for (const Argument& result : results) {
     if (const auto* list = std::get_if<Argument::List>(&result.value)) {
       add_outputs(*list, inference, outputs);
@@ -32,22 +33,20 @@ void add_outputs(const std::vector<Argument>& results, const Inference& inferenc
             cat("the size of output ", outputs.size(), " depends on tensor values"));
       }
     }
-    outputs.push_back(to_json(spec));
+    outputs.push_back(std::move(spec));
   }
 }
-
-Json bound_json(const std::optional<int64_t>& bound) { return bound ? Json(*bound) : Json(); }
 
 }  // namespace
 
 Json infer_findings(const TraceRequest& request, const std::string& device,
                     const std::function<Model(std::vector<TensorType>)>& read) {
   std::vector<TensorType> types;
-  Json::Array inputs;
+  Json inputs = Json::array();
   Bindings hints;
   for (const BoundTensor& tensor : request.call.tensors) {
     Shape shape(tensor.shape.begin(), tensor.shape.end());
-    Json::Array sizes(tensor.shape.begin(), tensor.shape.end());
+    Json sizes = tensor.shape;
     for (const int64_t dim : request.symbolic.at(types.size())) {
       const std::string name = size_symbol(types.size(), dim);
       hints[name] = tensor.shape.at(dim);
@@ -65,17 +64,15 @@ Json infer_findings(const TraceRequest& request, const std::string& device,
 
   Plan known;
   add_facts(inference.facts, known);
-  Json ranges = Json::Object();
+  Json ranges = Json::object();
   for (const PlanSymbol& symbol : known.symbols) {
-    ranges.set(symbol.name,
-               Json::Array{bound_json(symbol.range.min), bound_json(symbol.range.max)});
+    ranges[symbol.name] = Json::array({symbol.range.min, symbol.range.max});
   }
-  Json::Array conditions;
+  Json conditions = Json::array();
   for (const Condition& condition : known.conditions) conditions.emplace_back(condition.str());
-  Json::Array outputs;
+  std::vector<TensorSpec> outputs;
   add_outputs(model.graph.outputs, inference, outputs);
-  return Json::Object{
-      {"inputs", inputs}, {"outputs", outputs}, {"ranges", ranges}, {"conditions", conditions}};
+  return {{"inputs", inputs}, {"outputs", outputs}, {"ranges", ranges}, {"conditions", conditions}};
 }
 
 }  // namespace preshape::pp

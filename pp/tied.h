@@ -1,6 +1,7 @@
 #pragma once
 
 #include "pp/group.h"
+#include "pp/protocol/links.h"
 #include "pp/stage.h"
 
 namespace preshape::pp {

@@ -36,7 +36,7 @@ class Transport {
   virtual c10::Device device() const { return c10::kCPU; }
   /// What a back end has noted in the background, such as "timed out"; empty if all is well.
   virtual std::string fault(c10d::Backend& /*link*/) { return ""; }
-  /// Waits for the work queued on the device. A step calls it only to time itself for a report.
+  /// Waits for the work queued on the device. Only the first step of a report calls it.
   virtual void synchronize() {}
   /// Nested ranges for a profiler.
   virtual void push_range(const char* /*name*/) {}

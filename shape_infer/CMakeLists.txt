@@ -3,7 +3,13 @@ list(FILTER files EXCLUDE REGEX "/shape_infer/torchscript/")
 add_library(preshape_shape_infer STATIC ${files})
 target_include_directories(preshape_shape_infer PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_compile_features(preshape_shape_infer PUBLIC cxx_std_20)
-target_link_libraries(preshape_shape_infer PRIVATE $<BUILD_INTERFACE:preshape_third_party>)
+target_link_libraries(preshape_shape_infer
+  PUBLIC $<BUILD_INTERFACE:preshape_json> PRIVATE ${preshape_libraries})
+
+foreach(folder cache cut plan pt2 rules sym)
+  file(GLOB group ${folder}/*.cpp)
+  set_source_files_properties(${group} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
 
 file(GLOB_RECURSE engine *.cpp *.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${engine})

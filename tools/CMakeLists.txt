@@ -1,9 +1,15 @@
 file(GLOB_RECURSE files CONFIGURE_DEPENDS cli/*.cpp)
 add_executable(preshape ${files})
-target_link_libraries(preshape PRIVATE preshape_protocol)
-target_include_directories(preshape SYSTEM PRIVATE "${PRESHAPE_SOURCES_DIR}/cli11/include")
+target_link_libraries(preshape PRIVATE preshape_protocol preshape_cli11)
 if(SKBUILD)
   install(TARGETS preshape DESTINATION "${SKBUILD_SCRIPTS_DIR}" COMPONENT wheel)
 endif()
 install(TARGETS preshape DESTINATION bin)
 add_subdirectory(bench/planning)
+
+if(PRESHAPE_BUILD_PLUGIN AND PRESHAPE_BUILD_TESTS)
+  preshape_extension(preshape_rule_ops rules/ops.cpp ../plugin/ops/operator.cpp)
+  target_link_libraries(preshape_rule_ops PRIVATE preshape_shape_infer)
+  set_target_properties(preshape_rule_ops PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+endif()

@@ -17,7 +17,8 @@
 #include <sstream>
 #include <vector>
 
-#include "plugin/ops/library.h"
+#include "plugin/ops/operator.h"
+#include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::ops {

@@ -5,6 +5,7 @@
 #include <tuple>
 #include <vector>
 
+#include "plugin/ops/operator.h"
 #include "shape_infer/support/json.h"
 
 namespace preshape::ops {
@@ -35,7 +36,7 @@ std::string links_ask(int64_t handle, const std::string& what, const std::string
   const std::chrono::duration<double> patience(seconds);
   if (what == "await") return network->await_links(patience) ? "up" : "";
   if (what == "failure") return links.failure(patience);
-  if (what == "exchange") return Json::array_of(exchange(links, text, "agreement", seconds)).dump();
+  if (what == "exchange") return one_line(exchange(links, text, "agreement", seconds));
   if (what == "abort") {
     links.abort(text);
   } else if (what == "lose store") {

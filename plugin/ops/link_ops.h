@@ -1,6 +1,6 @@
 #pragma once
 
-#include "plugin/ops/library.h"
+#include "plugin/ops/handles.h"
 #include "pp/control/control_network.h"
 
 namespace preshape::ops {

@@ -4,31 +4,34 @@
 #include <string>
 #include <vector>
 
-#include "plugin/ops/library.h"
+#include "plugin/ops/operator.h"
 #include "shape_infer/cut/partition.h"
 #include "shape_infer/cut/planner.h"
+#include "shape_infer/plan/json.h"
 #include "shape_infer/plan/show.h"
 #include "shape_infer/pt2/reader.h"
+#include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::ops {
 namespace {
 
-Plan read(const std::string& plan) { return plan_from_json(Json::parse(plan)); }
-
 /// {"split": [...], "stages": N, "rules_only": false}; each field may be absent or null.
 PlanRequest read_request(const std::string& text) {
-  const Json json = Json::parse(text);
+  const Json json = parse_json(text);
+  expect(json, json.is_object(), "an object");
   PlanRequest request;
-  for (const auto& [name, value] : json.object()) {
+  for (const auto& [name, value] : json.items()) {
     if (value.is_null()) continue;
     if (name == "split") {
-      for (const Json& item : value.array()) request.split.emplace_back(trim(item.string()));
+      for (const auto& item : value.get<std::vector<std::string>>())
+        request.split.emplace_back(trim(item));
     } else if (name == "stages") {
-      request.stages = value.integer();
+      request.stages = value.get<int64_t>();
     } else if (name == "rules_only") {
-      request.rules_only = value.boolean();
+      request.rules_only = value.get<bool>();
     } else {
       throw Error(cat("a request has no field \"", printable(name), '"'));
     }
@@ -40,37 +43,33 @@ std::string plan_files(const std::vector<std::string>& paths, const std::string&
   std::vector<std::filesystem::path> files;
   files.reserve(paths.size());
   for (const std::string& path : paths) files.push_back(expand_home(path));
-  return to_json(preshape::plan_files(files, read_request(request), Cache(default_cache_folder())))
-      .pretty();
+  return plan_text(
+      preshape::plan_files(files, read_request(request), Cache(default_cache_folder())));
 }
 
 std::string plan_program(const std::string& program, const std::string& request) {
   const Cache cache(default_cache_folder());
-  return to_json(preshape::plan_program(program, read_request(request), cache)).pretty();
+  return plan_text(preshape::plan_program(program, read_request(request), cache));
 }
 
-std::string plan_load(const std::string& path) {
-  return to_json(load_plan(expand_home(path))).pretty();
-}
+std::string plan_load(const std::string& path) { return plan_text(load_plan(expand_home(path))); }
 
-std::string plan_parse(const std::string& plan) { return to_json(read(plan)).pretty(); }
+std::string plan_parse(const std::string& plan) { return plan_text(parse_plan(plan)); }
 
 void plan_save(const std::string& plan, const std::string& path) {
   write_file(expand_home(path), plan);
 }
 
-std::string plan_table(const std::string& plan) { return preshape::plan_table(read(plan)); }
+std::string plan_table(const std::string& plan) { return preshape::plan_table(parse_plan(plan)); }
 
 std::string plan_boundaries(const std::string& text, const std::string& shapes) {
-  const Plan plan = read(text);
-  const Json list = Json::parse(shapes);
-  std::vector<std::vector<int64_t>> sizes;
-  for (const Json& shape : list.array()) sizes.push_back(shape.integers());
-  return bound_plan_json(plan, plan.bind(sizes)).at("boundaries").dump();
+  const Plan plan = parse_plan(text);
+  const auto sizes = parse_json(shapes).get<std::vector<std::vector<int64_t>>>();
+  return one_line(bound_plan_json(plan, plan.bind(sizes)).at("boundaries"));
 }
 
-Json::Array tied_in(const Plan& plan, const Segment& stage, int64_t index) {
-  Json::Array tied;
+Json tied_in(const Plan& plan, const Segment& stage, int64_t index) {
+  Json tied = Json::array();
   for (const TiedParameter& parameter : plan.tied) {
     if (std::ranges::count(parameter.stages, index) == 0) continue;
     const auto found =
@@ -79,14 +78,14 @@ Json::Array tied_in(const Plan& plan, const Segment& stage, int64_t index) {
       throw Error(cat("the plan ties ", printable(parameter.names[0]), " to stage ", index,
                       ", which does not use it"));
     }
-    tied.emplace_back(Json::Array{found->name, Json::array_of(parameter.stages)});
+    tied.emplace_back(Json::array({found->name, parameter.stages}));
   }
   return tied;
 }
 
 /// One Segment of partition(), with values by name.
 std::string plan_stage(const std::string& program, const std::string& text, int64_t index) {
-  const Plan plan = read(text);
+  const Plan plan = parse_plan(text);
   if (index < 0 || static_cast<size_t>(index) >= plan.stages.size()) {
     throw Error(cat("there is no stage ", index, ": the plan has ", plan.stages.size()));
   }
@@ -94,21 +93,23 @@ std::string plan_stage(const std::string& program, const std::string& text, int6
   const Segment stage = partition(model, plan)[index];
   const auto name = [&model](ValueId value) { return model.graph.values[value.index].name; };
   const auto names = [&name](const std::vector<ValueId>& values) {
-    Json::Array list;
+    Json list = Json::array();
     for (const ValueId value : values) list.emplace_back(name(value));
     return list;
   };
-  Json::Object weights;
+  Json weights = Json::object();
   for (const StageWeight& weight : stage.weights) {
-    weights.emplace_back(name(model.graph.inputs[weight.input]), weight.name);
+    weights[name(model.graph.inputs[weight.input])] = weight.name;
   }
-  Json::Object sizes;
-  for (const auto& [value, size] : stage.sizes) sizes.emplace_back(name(value), size.str());
-  Json json;
-  json.set("received", names(stage.received)).set("written", names(stage.written));
-  json.set("weights", std::move(weights)).set("sizes", std::move(sizes));
-  json.set("nodes", Json::array_of(stage.nodes)).set("sent", names(stage.sent));
-  return json.set("tied", tied_in(plan, stage, index)).dump();
+  Json sizes = Json::object();
+  for (const auto& [value, size] : stage.sizes) sizes[name(value)] = size.str();
+  return one_line({{"received", names(stage.received)},
+                   {"written", names(stage.written)},
+                   {"weights", std::move(weights)},
+                   {"sizes", std::move(sizes)},
+                   {"nodes", stage.nodes},
+                   {"sent", names(stage.sent)},
+                   {"tied", tied_in(plan, stage, index)}});
 }
 
 }  // namespace

@@ -1,12 +1,12 @@
 // The step machine for Python. preshape/_runtime/machine.py is the other side.
-#include <torch/csrc/stable/tensor.h>
-
 #include <algorithm>
 
 #include "plugin/ops/link_ops.h"
+#include "plugin/ops/operator.h"
 #include "plugin/ops/words.h"
 #include "pp/protocol/links.h"
 #include "pp/protocol/step_machine.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::ops {
@@ -31,38 +31,30 @@ Handles<Session>& sessions() {
 /// Requests below kBegin are the Goals.
 enum class Request : uint8_t { kBegin = 5, kSend, kAbandon, kBind, kTimeout };
 
-Overrides overrides_from(const Json& json) {
-  Overrides overrides;
-  for (const auto& [name, value] : json.object()) overrides[name] = value.string();
-  return overrides;
-}
-
 int64_t activation(const std::string& overrides) {
-  return static_cast<int64_t>(read_activation(overrides_from(Json::parse(overrides))));
+  return static_cast<int64_t>(read_activation(parse_json(overrides).get<Overrides>()));
 }
 
 std::string settings(const std::string& overrides) {
-  const Settings read = read_settings(overrides_from(Json::parse(overrides)));
-  return Json(Json::Object{{"activation", static_cast<int64_t>(read.activation)},
-                           {"prime", static_cast<int64_t>(read.prime)},
-                           {"has_plan", !read.plan.empty()},
-                           {"report", read.report.string()},
-                           {"strict", read.strict}})
-      .dump();
+  const Settings read = read_settings(parse_json(overrides).get<Overrides>());
+  return one_line({{"activation", static_cast<int64_t>(read.activation)},
+                   {"prime", static_cast<int64_t>(read.prime)},
+                   {"has_plan", !read.plan.empty()},
+                   {"report", read.report.string()},
+                   {"strict", read.strict}});
 }
 
 int64_t machine_open(int64_t links, const std::string& text) {
-  const Json json = Json::parse(text);
-  Setup setup{.stage_ranks = json.at("stage_ranks").integers(),
-              .settings = read_settings(overrides_from(json.at("overrides"))),
-              .schedule = json.at("schedule").string(),
-              .obstacle = json.at("obstacle").string(),
-              .primes = json.at("primes").boolean(),
-              .compiles = json.at("compiles").boolean(),
-              .whole_job = json.at("whole_job").boolean(),
-              .timeout_seconds = json.at("timeout").number()};
-  if (!json.at("plan").is_null())
-    setup.plan = plan_from_json(Json::parse(json.at("plan").string()));
+  const Json json = parse_json(text);
+  Setup setup{.stage_ranks = json.at("stage_ranks").get<std::vector<int64_t>>(),
+              .settings = read_settings(json.at("overrides").get<Overrides>()),
+              .schedule = json.at("schedule").get<std::string>(),
+              .obstacle = json.at("obstacle").get<std::string>(),
+              .primes = json.at("primes").get<bool>(),
+              .compiles = json.at("compiles").get<bool>(),
+              .whole_job = json.at("whole_job").get<bool>(),
+              .timeout_seconds = json.at("timeout").get<double>()};
+  if (!json.at("plan").is_null()) setup.plan = parse_plan(json.at("plan").get<std::string>());
   return sessions().add(std::make_shared<Session>(networks().at(links), std::move(setup)));
 }
 
@@ -159,14 +151,13 @@ Words machine_step(int64_t handle, const Words& request) {
   return pursue(*session, static_cast<Goal>(code), reader);
 }
 
-/// `bytes` is a dense tensor of bytes on the host, which is sent or else filled.
-void machine_parcel(int64_t handle, const Words& words, bool send,
-                    const torch::stable::Tensor& bytes) {
+/// `bytes` is sent, or else filled.
+void machine_parcel(int64_t handle, const Words& words, bool send, const ByteTensor& bytes) {
   const std::shared_ptr<Session> session = sessions().at(handle);
   const std::scoped_lock lock(session->mutex);
   WordReader reader(words);
   const Hop hop = read_hop(reader);
-  const std::span memory(static_cast<char*>(bytes.data_ptr()), bytes.numel());
+  const std::span memory = bytes.memory();
   if (send) return session->machine.send_parcel(hop, {memory.data(), memory.size()});
   const std::string parcel = session->machine.take_parcel(hop);
   if (parcel.size() != memory.size()) {
@@ -178,14 +169,14 @@ void machine_parcel(int64_t handle, const Words& words, bool send,
 
 void described(Forecaster& stage, const Json& json) {
   std::optional<CacheKey> key;
-  if (const Json* label = json.find("label")) {
-    key = CacheKey{label->string(), {}};
-    for (const auto& [name, value] : json.at("parts").object()) {
-      key->parts.push_back({name, value.string()});
+  if (json.contains("label")) {
+    key = CacheKey{json.at("label").get<std::string>(), {}};
+    for (const Json& part : json.at("parts")) {
+      key->parts.push_back({part.at(0).get<std::string>(), part.at(1).get<std::string>()});
     }
   }
-  if (const Json* row = json.find("embedding")) stage.set_embedding(bound_tensor_from_json(*row));
-  stage.described(std::move(key), json.at("obstacle").string());
+  if (json.contains("embedding")) stage.set_embedding(json.at("embedding").get<BoundTensor>());
+  stage.described(std::move(key), json.at("obstacle").get<std::string>());
 }
 
 /// What happens rarely, in JSON.
@@ -197,28 +188,28 @@ std::string machine_ask(int64_t handle, const std::string& what, const std::stri
   const std::shared_ptr<Session> session = sessions().at(handle);
   const std::scoped_lock lock(session->mutex);
   StepMachine& machine = session->machine;
-  if (what == "plan") return to_json(machine.plan()).pretty();
-  if (what == "save") return to_json(machine.checkpoint()).dump();
-  const Json json = Json::parse(text);
+  if (what == "plan") return plan_text(machine.plan());
+  if (what == "save") return checkpoint_text(machine.checkpoint());
+  if (what == "complete") return record_text(machine.complete(parse_record(text)));
+  const Json json = parse_json(text);
   if (what == "restore") {
-    machine.restore(checkpoint_from_json(json));
-  } else if (what == "report") {
-    machine.report(step_record_from_json(json));
+    machine.restore(parse_checkpoint(text));
   } else if (what == "probed") {
-    machine.probed(json.at("seconds").number(), json.at("own").number());
+    machine.probed(json.at("seconds").get<double>(), json.at("own").get<double>());
   } else if (what == "ranges") {
     std::vector<ValueRange> ranges;
-    for (const Json& each : json.at("ranges").array()) {
-      ranges.push_back({each.integers().at(0), each.integers().at(1)});
+    for (const Json& each : json.at("ranges")) {
+      ranges.push_back({each.at(0).get<int64_t>(), each.at(1).get<int64_t>()});
     }
-    machine.preparer(json.at("stage").integer()).saw_ranges(std::move(ranges));
+    machine.preparer(json.at("stage").get<int64_t>()).saw_ranges(std::move(ranges));
   } else if (what == "described") {
-    described(machine.stage(json.at("stage").integer()), json);
-  } else if (const Json* failure = json.find("failure")) {
-    machine.stage(json.at("stage").integer())
-        .trace_failed(failure->string(), json.at("value_dependent").boolean());
+    described(machine.stage(json.at("stage").get<int64_t>()), json);
+  } else if (json.contains("failure")) {
+    machine.stage(json.at("stage").get<int64_t>())
+        .trace_failed(json.at("failure").get<std::string>(),
+                      json.at("value_dependent").get<bool>());
   } else {
-    machine.stage(json.at("stage").integer()).traced(json);
+    machine.stage(json.at("stage").get<int64_t>()).traced(json);
   }
   return "";
 }
@@ -232,8 +223,8 @@ int64_t warmth(int64_t handle) {
 
 /// Checks a checkpoint, and returns the plan that its job was given, or nothing.
 std::string checkpoint_plan(const std::string& text) {
-  const Checkpoint checkpoint = checkpoint_from_json(Json::parse(text));
-  return checkpoint.plan ? to_json(*checkpoint.plan).dump() : "";
+  const Checkpoint checkpoint = parse_checkpoint(text);
+  return checkpoint.plan ? plan_text(*checkpoint.plan) : "";
 }
 
 /// Pairs of a peer and whether to send.
@@ -245,9 +236,8 @@ Words connection_order(const Words& stage_ranks, int64_t rank) {
   return flat;
 }
 
-/// For a step that no machine runs.
 void report(const std::string& folder, const std::string& record) {
-  append_report(folder, step_record_from_json(Json::parse(record)));
+  append_report(folder, parse_record(record));
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include <string>
 
-#include "plugin/ops/library.h"
+#include "plugin/ops/operator.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/version.h"
 

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::ops {
@@ -22,7 +23,7 @@ Sharding sharding_of(int64_t number) {
     if (known == number) return sharding;
   }
   lock.unlock();
-  Sharding sharding = bound_tensor_from_json(Json::parse(text_of(number))).sharding.value();
+  Sharding sharding = parse_json(text_of(number)).get<BoundTensor>().sharding.value();
   lock.lock();
   return shardings.emplace_back(std::move(sharding), number).first;
 }
@@ -33,7 +34,7 @@ int64_t number_of_sharding(const BoundTensor& tensor) {
     if (sharding == tensor.sharding) return known;
   }
   lock.unlock();
-  const int64_t number = number_of(to_json(tensor).dump());
+  const int64_t number = number_of(one_line(tensor));
   sharding_of(number);
   return number;
 }
@@ -132,7 +133,7 @@ StageInputs WordReader::inputs() {
 }
 
 Step WordReader::step() {
-  Step found{next() != 0, next()};
+  Step found{.training = next() != 0, .microbatches = next(), .captured = next() != 0};
   for (int64_t stages = next(); stages > 0; --stages) {
     StageStep& stage = found.stages.emplace_back(StageStep{.index = next(), .condition = next()});
     stage.warmth = warmths().at(next());

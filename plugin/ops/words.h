@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "plugin/ops/library.h"
+#include "plugin/ops/handles.h"
 #include "pp/protocol/step.h"
 
 /// How a step's data crosses to and from Python: as lists of integers, which cost no parsing.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/log.h"

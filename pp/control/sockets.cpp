@@ -28,6 +28,7 @@ namespace preshape {
 namespace {
 
 using asio::ip::tcp;
+using Endpoints = std::vector<std::pair<std::string, uint16_t>>;
 
 constexpr std::chrono::seconds kCallTimeout(3);
 constexpr std::chrono::seconds kLinger(2);
@@ -161,22 +162,21 @@ Sockets::Sockets(int64_t caller, Received received, Closed closed)
   state_->closed = std::move(closed);
   std::random_device random;
   state_->secret = digest(cat(random(), ' ', random(), ' ', random(), ' ', random()));
-  Json::Array endpoints;
+  Endpoints endpoints;
   for (const asio::ip::address& each :
        caller < 0 ? std::vector<asio::ip::address>() : own_addresses()) {
     try {
       tcp::acceptor& acceptor =
           state_->acceptors.emplace_back(state_->context, tcp::endpoint(each, 0));
       state_->accept(acceptor, caller);
-      endpoints.emplace_back(Json::Array{each.to_string(), acceptor.local_endpoint().port()});
+      endpoints.emplace_back(each.to_string(), acceptor.local_endpoint().port());
     } catch (const std::system_error& error) {
       log::debug(cat("cannot listen on ", each.to_string(), ": ", error.what()));
     }
   }
-  state_->address = Json(Json::Object{{"host", printable(asio::ip::host_name())},
-                                      {"secret", state_->secret},
-                                      {"endpoints", std::move(endpoints)}})
-                        .dump();
+  state_->address = one_line({{"host", printable(asio::ip::host_name())},
+                              {"secret", state_->secret},
+                              {"endpoints", endpoints}});
   state_->thread = std::thread([state = state_.get()] {
     const auto guard = asio::make_work_guard(state->context);
     state->context.run();
@@ -202,18 +202,18 @@ Sockets::~Sockets() {
 const std::string& Sockets::address() const { return state_->address; }
 
 bool Sockets::call(int64_t peer, const std::string& address) {
-  const Json theirs = Json::parse(address);
-  const bool same_host = theirs.at("host").string() == printable(asio::ip::host_name());
-  for (const Json& each : theirs.at("endpoints").array()) {
-    const tcp::endpoint endpoint(asio::ip::make_address(each.array().at(0).string()),
-                                 static_cast<uint16_t>(each.array().at(1).integer()));
+  const Json theirs = parse_json(address);
+  const bool same_host = theirs.at("host").get<std::string>() == printable(asio::ip::host_name());
+  for (const auto& [host, port] : theirs.at("endpoints").get<Endpoints>()) {
+    const tcp::endpoint endpoint(asio::ip::make_address(host), port);
     if (endpoint.address().is_loopback() && !same_host) continue;
     const auto stream = std::make_shared<Stream>(Stream{tcp::socket(state_->context)});
     const auto answer = std::make_shared<std::promise<bool>>();
     std::future<bool> result = answer->get_future();
-    asio::post(state_->context, [=, state = state_.get(), secret = theirs.at("secret").string()] {
-      state->call(peer, stream, endpoint, secret, answer);
-    });
+    asio::post(state_->context,
+               [=, state = state_.get(), secret = theirs.at("secret").get<std::string>()] {
+                 state->call(peer, stream, endpoint, secret, answer);
+               });
     if (result.wait_for(kCallTimeout) == std::future_status::timeout) {
       asio::post(state_->context, [stream, &mutex = state_->mutex] {
         const std::scoped_lock lock(mutex);

@@ -28,8 +28,8 @@ struct Case {
   std::optional<Payload> outputs(const StageInputs& inputs) const;
 };
 
-Json to_json(const Case& traced);
-Case case_from_json(const Json& json);
+void to_json(Json& json, const Case& traced);
+void from_json(const Json& json, Case& traced);
 
 /// Builds a case from a tracer's findings: {"inputs": one list of sizes for each tensor of
 /// `inputs`, "outputs": tensors, "ranges": {symbol: [min, max]}, "conditions": texts}, and

@@ -1,6 +1,7 @@
 #include "pp/protocol/control_links.h"
 
 #include <cmath>
+#include <utility>
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"

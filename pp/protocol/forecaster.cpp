@@ -2,14 +2,14 @@
 #include "pp/protocol/forecaster.h"
 
 #include <algorithm>
+#include <utility>
 
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape {
 namespace {
-
-const Prediction kNothing{BoundaryState::kPromised};
 
 const Prediction& received_in(const Forecast* incoming, int64_t microbatch) {
   return incoming ? incoming->microbatches.at(microbatch) : kNothing;
@@ -233,7 +233,7 @@ std::optional<Action> Forecaster::learn(const Boundary* upstream, const Boundary
 Json Forecaster::formula() const {
   const Predictor& predictor = current_->predictor;
   const Case* found = predictor.formula(inputs_.at(0));
-  if (found && found->nesting.empty()) return to_json(*found);
+  if (found && found->nesting.empty()) return *found;
   return cat("boundary ", index_,
              found                          ? " carries more than a flat tuple of tensors"
              : predictor.varies(inputs_[0]) ? " has a size that depends on values"
@@ -249,14 +249,13 @@ void Forecaster::publish(ControlLinks& links, const std::string& formula_key) {
     if (!filed->key || filed->predictor.empty()) continue;
     if (std::exchange(filed->saved, changes) != changes)
       shelf_->save(*filed->key, filed->predictor);
-    Json entry = filed->predictor.save().set("label", filed->key->label).set("id", id);
-    links.post(cat("entry/", id), entry.dump(), true);
+    links.post(cat("entry/", id), entry_text(filed->predictor, filed->key->label, id), true);
   }
   if (!current_ || share_ || is_last() || inputs_.empty()) return;
   const std::pair<const void*, int64_t> source(current_->predictor.formula(inputs_[0]),
                                                rules_->training);
   if (std::exchange(formula_source_, source) != source || news) {
-    links.post(formula_key, formula().dump(), news);
+    links.post(formula_key, one_line(formula()), news);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <map>
 #include <memory>
+#include <utility>
 
 #include "pp/protocol/boundary.h"
 #include "pp/protocol/plans.h"
@@ -12,6 +13,9 @@
 
 namespace preshape {
 
+/// What the first stage receives.
+inline const Prediction kNothing{BoundaryState::kPromised};
+
 /// What all of a rank's stages go by in one step.
 struct StepRules {
   Terms terms;
@@ -19,6 +23,7 @@ struct StepRules {
   int64_t microbatches = 1;
   /// Whether it is the first training step or the first evaluation step.
   bool opening = false;
+  bool captured = false;
   /// From bind(): the shapes of stage 0's tensors, for each microbatch or one item for all.
   std::optional<std::vector<Shapes>> bound;
   /// How long the step's start, and then its end, may wait for traces.
@@ -107,7 +112,7 @@ class Forecaster {
     /// Whether its inputs are a guess. What it finds is then held until the forecast bears that
     /// out.
     bool guessed = false;
-    std::optional<Json> findings;
+    std::shared_ptr<const Json> findings;
   };
 
   bool is_last() const { return std::cmp_equal(index_ + 1, setup_->stage_ranks.size()); }

@@ -1,7 +1,9 @@
 // When a stage is traced, and on what.
 #include <algorithm>
+#include <utility>
 
 #include "pp/protocol/forecaster.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
@@ -122,7 +124,7 @@ void Forecaster::settle_guess() {
   count_trace();
   // The stages after this one are already being traced on the same guess.
   has_guessed_ = true;
-  if (const auto findings = std::exchange(attempt_->findings, std::nullopt)) {
+  if (const auto findings = std::exchange(attempt_->findings, nullptr)) {
     traced(*findings);
   } else if (const auto failure = std::exchange(attempt_->failure, std::nullopt)) {
     trace_failed(failure->first, failure->second);
@@ -131,7 +133,7 @@ void Forecaster::settle_guess() {
 
 void Forecaster::traced(const Json& findings) {
   if (attempt_.value().guessed) {
-    attempt_->findings = findings;
+    attempt_->findings = std::make_shared<Json>(findings);
     return;
   }
   Predictor& predictor = attempt_->filed->predictor;

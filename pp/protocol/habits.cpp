@@ -1,23 +1,6 @@
 #include "pp/protocol/habits.h"
 
-#include "shape_infer/support/error.h"
-
 namespace preshape {
-namespace {
-
-Json lists_json(const Shapes& lists) {
-  Json::Array items;
-  for (const auto& list : lists) items.push_back(Json::array_of(list));
-  return items;
-}
-
-Shapes lists_from_json(const Json& json) {
-  Shapes lists;
-  for (const Json& item : json.array()) lists.push_back(item.integers());
-  return lists;
-}
-
-}  // namespace
 
 // Integers that could have been positions within the tensors may lie beyond smaller ones.
 bool Habit::is_valid_for(const Signature& received) const {
@@ -51,32 +34,6 @@ std::string layout_of(const StageInputs& inputs) {
 
 bool holds_integers(const BoundTensor& tensor) {
   return !is_differentiable(tensor.dtype) && tensor.dtype != DType::kBool;
-}
-
-Json to_json(const Habits& habits) {
-  Json::Array items;
-  for (const auto& [layout, habit] : habits) {
-    Shapes ranges;
-    for (const auto& [least, greatest] : habit.ranges) ranges.push_back({least, greatest});
-    items.emplace_back(Json::Object{{"layout", layout},
-                                    {"varying", lists_json(habit.varying)},
-                                    {"shapes", lists_json(habit.shapes)},
-                                    {"ranges", lists_json(ranges)}});
-  }
-  return items;
-}
-
-Habits habits_from_json(const Json& json) {
-  Habits habits;
-  for (const Json& item : json.array()) {
-    Habit& habit = habits[item.at("layout").string()];
-    habit = {lists_from_json(item.at("varying")), lists_from_json(item.at("shapes"))};
-    for (const auto& ends : lists_from_json(item.at("ranges"))) {
-      if (ends.size() != 2) throw Error("a range of values must have two ends");
-      habit.ranges.push_back({ends[0], ends[1]});
-    }
-  }
-  return habits;
 }
 
 }  // namespace preshape

@@ -36,7 +36,4 @@ std::string layout_of(const StageInputs& inputs);
 /// Whether invented values could be out of range for a stage that uses them as indices.
 bool holds_integers(const BoundTensor& tensor);
 
-Json to_json(const Habits& habits);
-Habits habits_from_json(const Json& json);
-
 }  // namespace preshape

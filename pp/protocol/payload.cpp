@@ -55,42 +55,6 @@ StageInputs all_inputs(const Payload& received, const StageInputs& given) {
   return inputs;
 }
 
-Json to_json(const Signature& signature) {
-  Json::Array tensors;
-  for (const BoundTensor& tensor : signature) tensors.push_back(to_json(tensor));
-  return tensors;
-}
-
-Signature signature_from_json(const Json& json) {
-  Signature signature;
-  for (const Json& tensor : json.array()) signature.push_back(bound_tensor_from_json(tensor));
-  return signature;
-}
-
-Json to_json(const Payload& payload) {
-  return Json::Object{{"tensors", to_json(payload.tensors)}, {"nesting", payload.nesting}};
-}
-
-Payload payload_from_json(const Json& json) {
-  return {signature_from_json(json.at("tensors")), json.at("nesting").string()};
-}
-
-Json to_json(const StageInputs& inputs) {
-  return Json::Object{{"tensors", to_json(inputs.tensors)},
-                      {"context", inputs.context},
-                      {"integers", inputs.integers}};
-}
-
-StageInputs stage_inputs_from_json(const Json& json) {
-  StageInputs inputs{signature_from_json(json.at("tensors")), json.at("context").string(),
-                     json.at("integers").integer()};
-  if (inputs.integers < 0 || inputs.integers > std::ssize(inputs.tensors)) {
-    throw Error(cat("a stage cannot have ", inputs.integers, " integers among ",
-                    inputs.tensors.size(), " inputs"));
-  }
-  return inputs;
-}
-
 int64_t byte_count(const BoundTensor& tensor) {
   int64_t bytes = dtype_bytes(tensor.dtype);
   for (const int64_t size : tensor.shape) {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shape_infer/plan/plan.h"
+#include "shape_infer/plan/json.h"
 
 namespace preshape {
 
@@ -49,13 +49,6 @@ struct StageInputs {
 
 /// What the stage before sent, then what the trainer hands to this one.
 StageInputs all_inputs(const Payload& received, const StageInputs& given);
-
-Json to_json(const Signature& signature);
-Signature signature_from_json(const Json& json);
-Json to_json(const Payload& payload);
-Payload payload_from_json(const Json& json);
-Json to_json(const StageInputs& inputs);
-StageInputs stage_inputs_from_json(const Json& json);
 
 /// Throws Error if no buffer could hold it. A DTensor counts whole.
 int64_t byte_count(const BoundTensor& tensor);

@@ -2,8 +2,8 @@
 #include "pp/protocol/predictor.h"
 
 #include <algorithm>
-#include <array>
 #include <chrono>
+#include <utility>
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
@@ -18,7 +18,6 @@ constexpr int64_t kMaxTraces = 8;
 /// With this many samples and no formula, a bound is better than a header for each new size.
 constexpr size_t kSamplesForBound = 6;
 constexpr const char* kAnyContext = "*";
-constexpr std::array kStateNames = {"promised", "inferred", "learnt", "bounded", "unknown"};
 
 template <typename Item>
 void push(std::deque<Item>& items, Item item) {
@@ -27,16 +26,6 @@ void push(std::deque<Item>& items, Item item) {
 }
 
 }  // namespace
-
-std::string_view state_name(BoundaryState state) {
-  return kStateNames.at(static_cast<size_t>(state));
-}
-
-BoundaryState parse_state(std::string_view name) {
-  const auto found = std::ranges::find(kStateNames, name);
-  if (found == kStateNames.end()) throw Error(cat("no boundary is \"", printable(name), '"'));
-  return static_cast<BoundaryState>(found - kStateNames.begin());
-}
 
 void Predictor::meet(const std::string& context) {
   if (ignores_context_ || std::ranges::count(contexts_, context) > 0) return;

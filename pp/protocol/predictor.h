@@ -12,8 +12,6 @@ namespace preshape {
 
 /// How a boundary's receives are posted. docs/architecture.md has the table.
 enum class BoundaryState : uint8_t { kPromised, kInferred, kLearnt, kBounded, kUnknown };
-std::string_view state_name(BoundaryState state);
-BoundaryState parse_state(std::string_view name);
 
 struct Prediction {
   BoundaryState state = BoundaryState::kUnknown;

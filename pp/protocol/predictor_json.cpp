@@ -3,47 +3,61 @@
 
 #include "pp/protocol/predictor.h"
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 
 namespace preshape {
 
+PRESHAPE_JSON_FIELDS(Payload, tensors, nesting)
+PRESHAPE_JSON_FIELDS(StageInputs, tensors, context, integers)
+PRESHAPE_JSON_FIELDS(Sample, inputs, outputs)
+
+static void to_json(Json& json, const ValueRange& range) { json = {range.least, range.greatest}; }
+
+static void from_json(const Json& json, ValueRange& range) {
+  expect(json, json.size() == 2, "the two ends of a range");
+  range = {json.at(0).get<int64_t>(), json.at(1).get<int64_t>()};
+}
+
+PRESHAPE_JSON_FIELDS(Habit, varying, shapes, ranges)
+
 Json Predictor::save() const {
-  Json::Array cases;
-  for (const Traced& each : cases_) cases.push_back(to_json(each.found));
-  Json::Array seen;
+  Json json = {{"cases", Json::array()},
+               {"seen", Json::array()},
+               {"contexts", contexts_},
+               {"ignores_context", ignores_context_},
+               {"corrected", corrected_}};
+  for (const Traced& each : cases_) json["cases"].push_back(each.found);
   for (const auto& [name, known] : families_) {
-    Json::Array samples;
-    for (const Sample& each : known.samples) {
-      samples.emplace_back(
-          Json::Object{{"inputs", to_json(each.inputs)}, {"outputs", to_json(each.outputs)}});
-    }
-    seen.emplace_back(Json::Object{{"family", name},
-                                   {"obstacle", known.obstacle},
-                                   {"varies", known.varies},
-                                   {"samples", std::move(samples)}});
+    json["seen"].push_back({{"family", name},
+                            {"obstacle", known.obstacle},
+                            {"varies", known.varies},
+                            {"samples", known.samples}});
   }
-  Json json = Json::Object{{"cases", std::move(cases)},
-                           {"seen", std::move(seen)},
-                           {"contexts", Json::array_of(contexts_)},
-                           {"ignores_context", ignores_context_},
-                           {"corrected", corrected_}};
-  if (habits_) json.set("habits", to_json(*habits_));
+  if (!habits_) return json;
+  Json& habits = json["habits"] = Json::array();
+  for (const auto& [layout, habit] : *habits_) {
+    habits.emplace_back(Json{{"layout", layout}}).update(habit);
+  }
   return json;
 }
 
 Predictor Predictor::load(const Json& json) {
   Predictor loaded;
-  for (const Json& each : json.at("cases").array()) loaded.cases_.push_back({case_from_json(each)});
-  if (json.find("seen") == nullptr) return loaded;  // A checkpoint of version 1.
-  for (const Json& saved : json.at("seen").array()) {
-    const std::string& name = saved.at("family").string();
+  for (Case& each : json.at("cases").get<std::vector<Case>>()) {
+    loaded.cases_.push_back({std::move(each)});
+  }
+  if (!json.contains("seen")) return loaded;  // A checkpoint of version 1.
+  for (const Json& saved : json.at("seen").get<Json::array_t>()) {
+    const auto name = saved.at("family").get<std::string>();
     Family& known = loaded.families_[name];
-    known.obstacle = saved.at("obstacle").string();
-    known.varies = saved.at("varies").boolean();
-    for (const Json& each : saved.at("samples").array()) {
-      known.samples.push_back(
-          {stage_inputs_from_json(each.at("inputs")), payload_from_json(each.at("outputs"))});
+    saved.at("obstacle").get_to(known.obstacle);
+    saved.at("varies").get_to(known.varies);
+    saved.at("samples").get_to(known.samples);
+    for (const auto& [inputs, outputs] : known.samples) {
+      if (inputs.integers < 0 || inputs.integers > std::ssize(inputs.tensors)) {
+        throw Error("a sample has more integers than inputs");
+      }
       const auto rank = [](const BoundTensor& tensor) { return tensor.shape.size(); };
-      const StageInputs& inputs = known.samples.back().inputs;
       if (inputs.family() != name ||
           !std::ranges::equal(inputs.tensors, known.samples[0].inputs.tensors, {}, rank, rank)) {
         throw Error("a sample is not of the family that lists it");
@@ -51,10 +65,14 @@ Predictor Predictor::load(const Json& json) {
     }
     if (!known.varies && !known.samples.empty()) known.fitted = fit(known.samples);
   }
-  for (const Json& each : json.at("contexts").array()) loaded.contexts_.push_back(each.string());
-  loaded.ignores_context_ = json.at("ignores_context").boolean();
-  loaded.corrected_ = json.at("corrected").integer();
-  if (const Json* habits = json.find("habits")) loaded.habits_ = habits_from_json(*habits);
+  json.at("contexts").get_to(loaded.contexts_);
+  json.at("ignores_context").get_to(loaded.ignores_context_);
+  json.at("corrected").get_to(loaded.corrected_);
+  if (!json.contains("habits")) return loaded;
+  Habits& habits = loaded.habits_.emplace();
+  for (const Json& each : json.at("habits").get<Json::array_t>()) {
+    each.get_to(habits[each.at("layout").get<std::string>()]);
+  }
   return loaded;
 }
 
@@ -84,9 +102,9 @@ void Predictor::merge(const Predictor& other) {
   }
   if (!habits_) habits_ = other.habits_;
   std::set<std::string> texts;
-  for (const Traced& each : cases_) texts.insert(to_json(each.found).dump());
+  for (const Traced& each : cases_) texts.insert(one_line(each.found));
   for (const Traced& each : other.cases_) {
-    if (!texts.contains(to_json(each.found).dump())) cases_.insert(cases_.begin(), {each.found});
+    if (!texts.contains(one_line(each.found))) cases_.insert(cases_.begin(), {each.found});
   }
   for (const std::string& context : other.contexts_) {
     if (std::ranges::count(contexts_, context) == 0) contexts_.push_back(context);

@@ -3,15 +3,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "shape_infer/support/text.h"
 
 namespace preshape {
-namespace {
-
-const Prediction kNothing{BoundaryState::kPromised};
-
-}  // namespace
 
 bool Preparer::is_known(int64_t microbatch) const {
   return received_[microbatch].exact() && !received_[microbatch].payload.has_values();

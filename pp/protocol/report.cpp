@@ -11,6 +11,7 @@
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
@@ -21,13 +22,11 @@ constexpr int64_t kVersion = 1;
 constexpr size_t kMaxReportBytes = size_t{1} << 30U;
 constexpr std::array kModeNames = {"planned", "shadow", "fallback", "stock"};
 constexpr std::array kOutcomeNames = {"none", "hit", "miss", "plan"};
+constexpr std::array kStateNames = {"promised", "inferred", "learnt", "bounded", "unknown"};
 
-template <typename Enum>
-Enum parse_name(const Json& name, const std::array<const char*, 4>& names) {
-  const auto found = std::ranges::find(names, name.string());
-  if (found == names.end()) throw Error(cat(printable(name.dump()), " is none of ", join(names)));
-  return static_cast<Enum>(found - names.begin());
-}
+const auto& names_of(StepMode) { return kModeNames; }
+const auto& names_of(CacheOutcome) { return kOutcomeNames; }
+const auto& names_of(BoundaryState) { return kStateNames; }
 
 void read_report(const std::filesystem::path& path, std::vector<StepRecord>& records) {
   const std::string text = read_file(path, kMaxReportBytes);
@@ -35,8 +34,7 @@ void read_report(const std::filesystem::path& path, std::vector<StepRecord>& rec
   size_t start = 0;
   for (size_t end = 0; (end = text.find('\n', start)) != std::string::npos; start = end + 1) {
     try {
-      records.push_back(
-          step_record_from_json(Json::parse(std::string_view(text).substr(start, end - start))));
+      records.push_back(parse_record(std::string_view(text).substr(start, end - start)));
     } catch (const Error& error) {
       throw Error(cat(printable(path.string()), " is not a report: ", error.what()));
     }
@@ -61,84 +59,47 @@ double seconds_in(const std::vector<Span>& spans, std::string_view phase) {
   return total;
 }
 
-Json to_json(const StepRecord& record) {
-  Json::Array boundaries;
-  for (const BoundaryRecord& each : record.boundaries) {
-    boundaries.emplace_back(Json::Object{{"boundary", each.boundary},
-                                         {"state", state_name(each.state)},
-                                         {"notes", each.notes},
-                                         {"headers", each.headers},
-                                         {"corrections", each.corrections}});
+template <typename Enum>
+  requires requires(Enum value) { names_of(value); }
+struct JsonConverter<Enum> {
+  static void to_json(Json& json, Enum value) {
+    json = names_of(value).at(static_cast<size_t>(value));
   }
-  Json shadow;
-  if (record.shadow) {
-    shadow = Json::Object{{"agrees", record.shadow->agrees},
-                          {"saved_seconds", record.shadow->saved_seconds},
-                          {"stock_obstacle", record.shadow->stock_obstacle}};
+  static void from_json(const Json& json, Enum& value) {
+    const auto& names = names_of(value);
+    const auto found = std::ranges::find(names, json.get<std::string>());
+    expect(json, found != names.end(), cat("one of ", join(names)));
+    value = static_cast<Enum>(found - names.begin());
   }
-  Json::Array spans;
-  for (const Span& span : record.spans) {
-    spans.emplace_back(
-        Json::Object{{"phase", span.phase}, {"start", span.start}, {"seconds", span.seconds}});
-  }
-  return Json::Object{{"version", kVersion},
-                      {"rank", record.rank},
-                      {"step", record.step},
-                      {"training", record.training},
-                      {"mode", mode_name(record.mode)},
-                      {"cache", outcome_name(record.cache)},
-                      {"start", record.start},
-                      {"seconds", record.seconds},
-                      {"own_seconds", record.own_seconds},
-                      {"traces", record.traces},
-                      {"compiles", record.compiles},
-                      {"warmup_messages", record.warmup_messages},
-                      {"probe_forwards", record.probe_forwards},
-                      {"spans", std::move(spans)},
-                      {"shadow", std::move(shadow)},
-                      {"boundaries", std::move(boundaries)}};
+};
+
+PRESHAPE_JSON_FIELDS(Span, phase, start, seconds)
+PRESHAPE_JSON_FIELDS(BoundaryRecord, boundary, state, notes, headers, corrections)
+PRESHAPE_JSON_FIELDS(ShadowRecord, agrees, saved_seconds, stock_obstacle)
+PRESHAPE_JSON_FIELDS(StepRecord, rank, step, training, mode, cache, start, seconds, own_seconds,
+                     traces, compiles, warmup_messages, probe_forwards, spans, shadow, boundaries)
+
+std::string record_text(const StepRecord& record) {
+  Json json = {{"version", kVersion}};
+  json.update(record);
+  return one_line(json);
 }
 
-StepRecord step_record_from_json(const Json& json) {
-  if (const Json* version = json.find("version"); version && version->integer() > kVersion) {
-    throw Error(
-        cat("the record has version ", version->integer(), ", and this preshape reads ", kVersion));
+StepRecord parse_record(std::string_view text) {
+  Json json = parse_json(text);
+  if (const int64_t version = json.value("version", kVersion); version > kVersion) {
+    throw Error(cat("the record has version ", version, ", and this preshape reads ", kVersion));
   }
-  StepRecord record{.rank = json.at("rank").integer(),
-                    .step = json.at("step").integer(),
-                    .training = json.at("training").boolean(),
-                    .mode = parse_name<StepMode>(json.at("mode"), kModeNames),
-                    .cache = parse_name<CacheOutcome>(json.at("cache"), kOutcomeNames),
-                    .start = json.at("start").number(),
-                    .seconds = json.at("seconds").number(),
-                    .own_seconds = json.at("own_seconds").number(),
-                    .traces = json.at("traces").integer(),
-                    .warmup_messages = json.at("warmup_messages").integer(),
-                    .probe_forwards = json.at("probe_forwards").integer()};
-  if (const Json* compiles = json.find("compiles")) record.compiles = compiles->integer();
-  for (const Json& span : json.at("spans").array()) {
-    record.spans.push_back(
-        {span.at("phase").string(), span.at("start").number(), span.at("seconds").number()});
-  }
-  if (const Json* shadow = json.find("shadow"); shadow && !shadow->is_null()) {
-    const Json* obstacle = shadow->find("stock_obstacle");
-    record.shadow = {shadow->at("agrees").boolean(), shadow->at("saved_seconds").number(),
-                     obstacle ? obstacle->string() : ""};
-  }
-  if (const Json* boundaries = json.find("boundaries")) {
-    for (const Json& each : boundaries->array()) {
-      record.boundaries.push_back({each.at("boundary").integer(),
-                                   parse_state(each.at("state").string()),
-                                   each.at("notes").integer(), each.at("headers").integer(),
-                                   each.at("corrections").integer()});
-    }
-  }
-  return record;
+  // A trainer that was linked with preshape 0.1 leaves these out.
+  json.emplace("compiles", 0);
+  json.emplace("boundaries", Json::array());
+  if (Json& shadow = json["shadow"]; shadow.is_object()) shadow.emplace("stock_obstacle", "");
+  return json.get<StepRecord>();
 }
 
 void append_report(const std::filesystem::path& folder, const StepRecord& record) {
   const std::filesystem::path path = folder / cat("rank", record.rank, ".jsonl");
-  const std::string line = to_json(record).dump() + '\n';
+  const std::string line = record_text(record) + '\n';
   std::error_code ignored;
   std::filesystem::create_directories(folder, ignored);
   const int file = ::open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "pp/protocol/predictor.h"
-#include "shape_infer/support/json.h"
 
 namespace preshape {
 
@@ -87,8 +86,8 @@ double seconds_now();
 double seconds_in(const std::vector<Span>& spans, std::string_view phase);
 
 /// The fields have the names above, beside "version".
-Json to_json(const StepRecord& record);
-StepRecord step_record_from_json(const Json& json);
+std::string record_text(const StepRecord& record);
+StepRecord parse_record(std::string_view text);
 
 /// Appends one line to `folder`/rank<N>.jsonl, making the folder. A failure costs one warning.
 void append_report(const std::filesystem::path& folder, const StepRecord& record);

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <numeric>
+#include <utility>
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"

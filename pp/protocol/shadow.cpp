@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
@@ -63,20 +65,20 @@ void Shadow::probed(double seconds, double own_seconds) {
 std::string Shadow::costs(const std::vector<const StageStep*>& stages) {
   const bool primed = std::ranges::any_of(stages, &StageStep::slow_at_first);
   const bool compiled = std::ranges::any_of(stages, &StageStep::compiled);
-  const Json message = Json::Object{{"round", round_seconds_},
-                                    {"at once", primed ? own_seconds_ : 0.0},
-                                    {"in turn", compiled && !primed ? own_seconds_ : 0.0}};
-  return message.dump();
+  const Json message = {{"round", round_seconds_},
+                        {"at once", primed ? own_seconds_ : 0.0},
+                        {"in turn", compiled && !primed ? own_seconds_ : 0.0}};
+  return one_line(message);
 }
 
 void Shadow::add_up(const std::vector<std::string>& costs) {
   double longest = 0;
   double sum = 0;
   for (const std::string& text : costs) {
-    const Json each = Json::parse(text);
-    round_seconds_ = std::max(round_seconds_, each.at("round").number());
-    longest = std::max(longest, each.at("at once").number());
-    sum += each.at("in turn").number();
+    const Json each = parse_json(text);
+    round_seconds_ = std::max(round_seconds_, each.at("round").get<double>());
+    longest = std::max(longest, each.at("at once").get<double>());
+    sum += each.at("in turn").get<double>();
   }
   priming_seconds_ = longest + sum;
 }

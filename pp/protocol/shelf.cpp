@@ -1,6 +1,7 @@
 #include "pp/protocol/shelf.h"
 
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
@@ -20,30 +21,37 @@ std::optional<Predictor> read(const std::optional<Json>& stored) {
 
 }  // namespace
 
-Json to_json(const Checkpoint& checkpoint) {
-  Json::Array entries;
-  for (const auto& [id, entry] : checkpoint.entries) entries.push_back(entry);
-  return Json::Object{{"format", "preshape-checkpoint"},
-                      {"version", kCheckpointVersion},
-                      {"plan", checkpoint.plan ? to_json(*checkpoint.plan) : Json()},
-                      {"entries", std::move(entries)}};
+std::string entry_text(const Predictor& predictor, const std::string& label,
+                       const std::string& id) {
+  Json entry = predictor.save();
+  entry.update({{"label", label}, {"id", id}});
+  return one_line(entry);
 }
 
-Checkpoint checkpoint_from_json(const Json& json) {
-  if (json.at("format").string() != "preshape-checkpoint") {
+std::string checkpoint_text(const Checkpoint& checkpoint) {
+  Json entries = Json::array();
+  for (const auto& [id, entry] : checkpoint.entries) entries.push_back(parse_json(entry));
+  return one_line({{"format", "preshape-checkpoint"},
+                   {"version", kCheckpointVersion},
+                   {"plan", checkpoint.plan},
+                   {"entries", std::move(entries)}});
+}
+
+Checkpoint parse_checkpoint(std::string_view text) {
+  const Json json = parse_json(text);
+  if (json.at("format").get<std::string>() != "preshape-checkpoint") {
     throw Error("this is not a plan from a checkpoint");
   }
-  const int64_t version = json.at("version").integer();
+  const int64_t version = json.at("version").get<int64_t>();
   if (version < 1 || version > kCheckpointVersion) {
     throw Error(cat("the checkpoint's plan has format version ", version,
                     ", but this release reads up to ", kCheckpointVersion, "; upgrade preshape"));
   }
-  Checkpoint checkpoint;
-  if (!json.at("plan").is_null()) checkpoint.plan = plan_from_json(json.at("plan"));
-  for (const Json& entry : json.at("entries").array()) {
-    const std::string& id = entry.at("id").string();
+  Checkpoint checkpoint{json.at("plan").get<std::optional<Plan>>()};
+  for (const Json& entry : json.at("entries").get<Json::array_t>()) {
+    const auto id = entry.at("id").get<std::string>();
     checkpoint.entries[id] =
-        Predictor::load(entry).save().set("label", entry.at("label").string()).set("id", id);
+        entry_text(Predictor::load(entry), entry.at("label").get<std::string>(), id);
   }
   return checkpoint;
 }
@@ -52,7 +60,7 @@ CacheKey Shelf::own_key(const CacheKey& key) const {
   return {cat(key.label, " on rank ", rank_), key.parts};
 }
 
-void Shelf::restore(const std::map<std::string, Json>& entries) {
+void Shelf::restore(const std::map<std::string, std::string>& entries) {
   for (const auto& [id, entry] : entries) restored_[id] = entry;
 }
 
@@ -61,7 +69,7 @@ Predictor Shelf::open(const CacheKey& key) const {
   Predictor shared = read(cache_.find(key)).value_or(Predictor());
   const auto found = restored_.find(key.id());
   if (found == restored_.end()) return shared;
-  Predictor restored = Predictor::load(found->second);
+  Predictor restored = Predictor::load(parse_json(found->second));
   if (restored.corrected() == 0 && !restored.contradicts(shared)) restored.merge(shared);
   return restored;
 }
@@ -77,8 +85,7 @@ void Shelf::save(const CacheKey& key, const Predictor& predictor) const {
   if (!shared) return;
   Predictor merged = predictor;
   merged.merge(*shared);
-  if (const Json json = merged.save(); json.dump() != shared->save().dump())
-    cache_.store(key, json);
+  if (const Json json = merged.save(); json != shared->save()) cache_.store(key, json);
 }
 
 std::string Shelf::explain_miss(const CacheKey& key) const {

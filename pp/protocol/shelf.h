@@ -13,13 +13,15 @@ namespace preshape {
 struct Checkpoint {
   /// The plan that the job was given.
   std::optional<Plan> plan;
-  /// By the id of the cache key: Predictor::save(), with "label" and "id".
-  std::map<std::string, Json> entries;
+  /// By the id of the cache key: the text of Predictor::save(), with "label" and "id".
+  std::map<std::string, std::string> entries;
 };
 
-Json to_json(const Checkpoint& checkpoint);
+std::string checkpoint_text(const Checkpoint& checkpoint);
 /// Throws Error on a damaged or newer one.
-Checkpoint checkpoint_from_json(const Json& json);
+Checkpoint parse_checkpoint(std::string_view text);
+/// One of Checkpoint::entries.
+std::string entry_text(const Predictor& predictor, const std::string& label, const std::string& id);
 
 /// Where one rank keeps its predictors between runs.
 ///
@@ -31,8 +33,8 @@ class Shelf {
   Shelf(std::filesystem::path folder, int64_t rank) : cache_(std::move(folder)), rank_(rank) {}
 
   /// Makes these entries hits, unless the cache has corrected them since.
-  void restore(const std::map<std::string, Json>& entries);
-  const std::map<std::string, Json>& restored() const { return restored_; }
+  void restore(const std::map<std::string, std::string>& entries);
+  const std::map<std::string, std::string>& restored() const { return restored_; }
 
   Predictor open(const CacheKey& key) const;
   void save(const CacheKey& key, const Predictor& predictor) const;
@@ -44,7 +46,7 @@ class Shelf {
 
   Cache cache_;
   int64_t rank_;
-  std::map<std::string, Json> restored_;
+  std::map<std::string, std::string> restored_;
 };
 
 }  // namespace preshape

@@ -66,6 +66,8 @@ struct Step {
   int64_t microbatches = 1;
   /// This rank's stages, in rising order.
   std::vector<StageStep> stages;
+  /// Whether its work on the device is recorded in a graph, to be replayed without the host.
+  bool captured = false;
 };
 
 struct TraceRequest {

@@ -2,6 +2,7 @@
 #include "pp/protocol/step_machine.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
@@ -77,9 +78,11 @@ std::optional<Action> StepMachine::join() {
 void StepMachine::begin(Step step) {
   if (const std::string failure = links_->failure(); !failure.empty()) throw Error(failure);
   if (schedule_ == 0) throw Error("a step cannot begin before the ranks have joined");
+  // A replay sends no forecast, so neighbours that disagree on capturing would later hang.
   const std::string name =
       cat(step.training ? "a training" : "an evaluation", " step of ", step.microbatches,
-          " microbatches (step ", links_->steps() + 1, ", schedule ", schedule_, ')');
+          " microbatches (step ", links_->steps() + 1, ", schedule ", schedule_, ')',
+          step.captured ? " in a CUDA graph" : "");
   if (phase_ == Phase::kIdle || name != step_name_) {
     phase_ = Phase::kForecast;
     step_name_ = name;
@@ -92,6 +95,7 @@ void StepMachine::begin(Step step) {
   }
   began_ = seconds_now();
   rules_.training = step.training;
+  rules_.captured = step.captured;
   rules_.microbatches = step.microbatches;
   rules_.opening = !opened_.contains(step.training);
   rules_.bound = std::exchange(bound_, std::nullopt);
@@ -188,6 +192,11 @@ std::optional<Action> StepMachine::prime() {
   for (auto& [index, local] : stages_) {
     const std::string why = local.forecast ? local.preparer->choose(prime) : "";
     if (!why.empty()) unprimed.push_back(cat("stage ", index, " (", why, ')'));
+  }
+  if (rules_.captured) {
+    // Each replay would prime again, and the host cannot read what has not run yet.
+    prime.rehearsals.clear();
+    for (Cue& cue : prime.cues) cue.reads_ranges = false;
   }
   if (rules_.opening) {
     send_summary(unprimed);
@@ -364,7 +373,14 @@ const Crossing& StepMachine::send(const Hop& hop, Payload payload) {
         if (fault) shadow_.disagree(*fault);
       }
     }
+    const int64_t corrections = end.record().corrections;
     const Crossing& crossing = end.send(hop.direction, hop.microbatch, std::move(payload));
+    if (rules_.captured && carries_ && end.peer() != links_->rank() &&
+        end.record().corrections > corrections) {
+      throw Error(
+          cat("boundary ", end.record().boundary, " was forecast wrongly, and a step in a ",
+              "CUDA graph cannot be corrected; run a step with these shapes before capturing"));
+    }
     for (const Route route : crossing.routes) {
       if (route == Route::kParcel && !carries_ && end.peer() != links_->rank())
         send_parcel(hop, "");

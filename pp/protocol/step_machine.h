@@ -87,7 +87,7 @@ class StepMachine {
   std::vector<BoundaryRecord> boundaries() const;
   /// After a finished step. `measured` holds the executor's times and counts; its `own_seconds` is
   /// all the time in preshape, of which the machine takes off the waiting.
-  void report(StepRecord measured);
+  StepRecord complete(StepRecord measured);
 
   /// The plan that was given, or one joined from the formulas of the last step. Like checkpoint(),
   /// it first gives slower ranks some seconds to end that step.

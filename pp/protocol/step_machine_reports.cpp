@@ -2,9 +2,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "pp/protocol/step_machine.h"
 #include "shape_infer/support/files.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
@@ -50,7 +52,7 @@ std::vector<BoundaryRecord> StepMachine::boundaries() const {
   return records;
 }
 
-void StepMachine::report(StepRecord record) {
+StepRecord StepMachine::complete(StepRecord record) {
   record.rank = links_->global_rank(links_->rank());
   record.step = steps_;
   record.training = rules_.training;
@@ -68,18 +70,17 @@ void StepMachine::report(StepRecord record) {
     record.boundaries = boundaries();
   }
   if (mode() == StepMode::kShadow) record.shadow = shadow_.conclude(record, rules_.opening);
-  if (!setup_.settings.report.empty()) append_report(setup_.settings.report, record);
+  return record;
 }
 
 void StepMachine::send_summary(const std::vector<std::string>& unprimed) {
-  Json::Array misses;
+  std::vector<std::string> misses;
   for (const auto& [index, local] : stages_) {
     const std::string& miss = local.forecaster.miss();
     if (!miss.empty()) misses.emplace_back(cat("stage ", index, " (", printable(miss), ')'));
   }
-  const Json summary = Json::Object{
-      {"misses", misses}, {"unprimed", Json::array_of(unprimed)}, {"seconds", start_seconds_}};
-  links_->send(setup_.stage_ranks[0], {Subject::kSummary}, summary.dump());
+  const Json summary = {{"misses", misses}, {"unprimed", unprimed}, {"seconds", start_seconds_}};
+  links_->send(setup_.stage_ranks[0], {Subject::kSummary}, one_line(summary));
 }
 
 std::optional<Action> StepMachine::log_summary() {
@@ -93,10 +94,10 @@ std::optional<Action> StepMachine::log_summary() {
   std::vector<std::string> unprimed;
   double seconds = 0;
   for (const std::string& text : std::exchange(summaries_, {})) {
-    const Json summary = Json::parse(text);
-    for (const Json& each : summary.at("misses").array()) misses.push_back(each.string());
-    for (const Json& each : summary.at("unprimed").array()) unprimed.push_back(each.string());
-    seconds = std::max(seconds, summary.at("seconds").number());
+    const Json summary = parse_json(text);
+    for (const Json& each : summary.at("misses")) each.get_to(misses.emplace_back());
+    for (const Json& each : summary.at("unprimed")) each.get_to(unprimed.emplace_back());
+    seconds = std::max(seconds, summary.at("seconds").get<double>());
   }
   const size_t count = setup_.stage_ranks.size();
   const std::string outcome = setup_.plan ? cat("hit: the given plan covers ", count, " stages")
@@ -125,11 +126,11 @@ Plan StepMachine::joined_plan(bool training) const {
   for (int64_t i = 0; i + 1 < std::ssize(setup_.stage_ranks); ++i) {
     const auto found = board.find(formula_key(i, training));
     if (found == board.end()) throw Error(cat("stage ", i, " has not ended a step with preshape"));
-    const Json formula = Json::parse(found->second);
-    if (formula.is_string()) throw Error(formula.string());
-    cases.push_back(case_from_json(formula));
+    const Json formula = parse_json(found->second);
+    if (formula.is_string()) throw Error(formula.get<std::string>());
+    cases.push_back(formula.get<Case>());
   }
-  return plan_from_json(to_json(join_cases(cases)));
+  return Json(join_cases(cases)).get<Plan>();
 }
 
 Plan StepMachine::plan() {
@@ -147,7 +148,7 @@ void StepMachine::save_plan() {
   // An evaluation step's plan has no gradients, so it never replaces a training step's.
   if (!rules_.training && opened_.contains(true)) return;
   try {
-    const std::string text = to_json(plan()).pretty();
+    const std::string text = plan_text(plan());
     if (std::exchange(saved_, text) != text) write_file(setup_.settings.save_plan, text);
   } catch (const Error& error) {
     if (std::exchange(saved_, error.what()) != error.what()) {
@@ -161,7 +162,7 @@ Checkpoint StepMachine::checkpoint() {
   catch_up();
   Checkpoint checkpoint{setup_.plan, shelf_.restored()};
   for (const auto& [key, value] : links_->board()) {
-    if (key.starts_with("entry/")) checkpoint.entries[key.substr(6)] = Json::parse(value);
+    if (key.starts_with("entry/")) checkpoint.entries[key.substr(6)] = value;
   }
   return checkpoint;
 }

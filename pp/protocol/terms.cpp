@@ -4,6 +4,7 @@
 
 #include "pp/protocol/boundary.h"
 #include "pp/protocol/plans.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 #include "shape_infer/support/version.h"
@@ -19,18 +20,17 @@ std::string message_of(const Setup& setup) {
   const Settings& settings = setup.settings;
   const std::string schedule = cat(setup.schedule, " on ", setup.stage_ranks.size(),
                                    " stages with preshape ", is_on(settings) ? "on" : "off");
-  return Json(Json::Object{{"version", version()},
-                           {"schedule", schedule},
-                           {"layout", digest(join(setup.stage_ranks))},
-                           {"plan", setup.plan ? digest(to_json(*setup.plan).dump()) : ""},
-                           {"error", printable(setup.error)},
-                           {"obstacle", printable(setup.obstacle)},
-                           {"shadow", settings.activation == Activation::kShadow},
-                           {"strict", settings.strict},
-                           {"varies", !settings.fixed_shapes},
-                           {"primes", setup.primes},
-                           {"compiles", setup.compiles}})
-      .dump();
+  return one_line({{"version", version()},
+                   {"schedule", schedule},
+                   {"layout", digest(join(setup.stage_ranks))},
+                   {"plan", setup.plan ? digest(one_line(*setup.plan)) : ""},
+                   {"error", printable(setup.error)},
+                   {"obstacle", printable(setup.obstacle)},
+                   {"shadow", settings.activation == Activation::kShadow},
+                   {"strict", settings.strict},
+                   {"varies", !settings.fixed_shapes},
+                   {"primes", setup.primes},
+                   {"compiles", setup.compiles}});
 }
 
 }  // namespace
@@ -43,18 +43,18 @@ std::optional<int64_t> Joining::missing() {
   const std::vector<std::string>& texts = round_.messages();
   std::vector<Json> all;
   all.reserve(texts.size());
-  for (const std::string& text : texts) all.push_back(Json::parse(text));
+  for (const std::string& text : texts) all.push_back(parse_json(text));
   if (comparing_plans_) {
     const auto other = std::ranges::find_if(texts, [&](const auto& t) { return t != texts[0]; });
     const int64_t rank = other - texts.begin();
     throw Refusal(cat(links_->name(0), " and ", links_->name(rank), " have different plans: ",
-                      difference(plan_from_json(all[0]), plan_from_json(all.at(rank)))));
+                      difference(all[0].get<Plan>(), all.at(rank).get<Plan>())));
   }
   check(all);
-  const auto plan = [](const Json& each) { return each.at("plan").string(); };
+  const auto plan = [](const Json& each) { return each.at("plan").get<std::string>(); };
   if (std::ranges::count(all, plan(all[0]), plan) != std::ssize(all)) {
     comparing_plans_ = true;
-    round_ = Round(*links_, to_json(*setup_->plan).dump());
+    round_ = Round(*links_, one_line(*setup_->plan));
     return missing();
   }
   adopt(all);
@@ -63,12 +63,12 @@ std::optional<int64_t> Joining::missing() {
 
 void Joining::check(const std::vector<Json>& all) const {
   for (int64_t rank = 0; rank < std::ssize(all); ++rank) {
-    const std::string& error = all[rank].at("error").string();
+    const auto error = all[rank].at("error").get<std::string>();
     if (!error.empty()) throw Refusal(cat(links_->name(rank), ": ", error));
   }
   for (int64_t rank = 1; rank < std::ssize(all); ++rank) {
-    const auto ours = [&](std::string_view field) { return all[0].at(field).string(); };
-    const auto theirs = [&](std::string_view field) { return all[rank].at(field).string(); };
+    const auto ours = [&](const char* field) { return all[0].at(field).get<std::string>(); };
+    const auto theirs = [&](const char* field) { return all[rank].at(field).get<std::string>(); };
     const auto clash = [&](std::string_view first, std::string_view second) {
       return Refusal(cat(links_->name(0), ' ', first, ", but ", links_->name(rank), ' ', second));
     };
@@ -89,15 +89,15 @@ void Joining::check(const std::vector<Json>& all) const {
 }
 
 void Joining::adopt(const std::vector<Json>& all) {
-  const auto any = [&](std::string_view field) {
-    return std::ranges::any_of(all, [&](const Json& each) { return each.at(field).boolean(); });
+  const auto any = [&](const char* field) {
+    return std::ranges::any_of(all, [&](const Json& each) { return each.at(field).get<bool>(); });
   };
   if (!is_on(setup_->settings)) return;
   const bool shadow = any("shadow");
   terms_ = {shadow ? StepMode::kShadow : StepMode::kPlanned, any("strict") && !shadow,
             !any("varies") && !shadow, any("primes") && !shadow, any("compiles") && !shadow};
   for (int64_t rank = 0; rank < std::ssize(all); ++rank) {
-    const std::string& obstacle = all[rank].at("obstacle").string();
+    const auto obstacle = all[rank].at("obstacle").get<std::string>();
     if (obstacle.empty()) continue;
     if (terms_.strict) throw Refusal(cat(obstacle, " (PRESHAPE_STRICT is set)"));
     if (rank == links_->rank()) log::warn(cat(obstacle, "; every rank uses the warm-up round"));

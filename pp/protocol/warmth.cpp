@@ -1,6 +1,7 @@
 #include "pp/protocol/warmth.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace preshape {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shape_infer/support/json.h"
+#include "shape_infer/support/json_fwd.h"
 
 namespace preshape {
 

@@ -22,15 +22,11 @@ std::string first_line(std::string_view body) {
   return cat("preshape-cache 1 ", digest(body), '\n');
 }
 
-std::set<std::pair<std::string, std::string>> sorted_parts(const CacheKey& key) {
-  std::set<std::pair<std::string, std::string>> parts;
-  for (const KeyPart& part : key.parts) parts.emplace(part.name, part.digest);
-  return parts;
-}
+using Parts = std::set<std::pair<std::string, std::string>>;
 
-Json parts_to_json(const CacheKey& key) {
-  Json::Array parts;
-  for (const auto& [name, value] : sorted_parts(key)) parts.emplace_back(Json::Array{name, value});
+Parts sorted_parts(const CacheKey& key) {
+  Parts parts;
+  for (const KeyPart& part : key.parts) parts.emplace(part.name, part.digest);
   return parts;
 }
 
@@ -50,7 +46,7 @@ bool is_own_name(std::string_view name) {
 }  // namespace
 
 std::string CacheKey::id() const {
-  return digest(Json(Json::Array{label, parts_to_json(*this)}).dump());
+  return digest(one_line(Json::array({label, sorted_parts(*this)})));
 }
 
 std::string entry_name(const CacheKey& key) {
@@ -58,11 +54,11 @@ std::string entry_name(const CacheKey& key) {
 }
 
 std::string encode_entry(const CacheEntry& entry) {
-  const Json json = Json::Object{{"label", entry.key.label},
-                                 {"parts", parts_to_json(entry.key)},
-                                 {"written", entry.written},
-                                 {"value", entry.value}};
-  const std::string body = json.dump() + '\n';
+  const Json json = {{"label", entry.key.label},
+                     {"parts", sorted_parts(entry.key)},
+                     {"written", entry.written},
+                     {"value", entry.value}};
+  const std::string body = one_line(json) + '\n';
   return first_line(body) + body;
 }
 
@@ -73,11 +69,11 @@ std::optional<CacheEntry> read_entry(const fs::path& path) {
     const std::string bytes = read_file(path, kMaxEntryBytes);
     const std::string_view body = std::string_view(bytes).substr(bytes.find('\n') + 1);
     if (!bytes.starts_with(first_line(body))) return std::nullopt;
-    const Json json = Json::parse(body);
-    CacheEntry entry{{json.at("label").string()}, json.at("written").integer(), json.at("value")};
-    for (const Json& part : json.at("parts").array()) {
-      if (part.array().size() != 2) return std::nullopt;
-      entry.key.parts.push_back({part.array()[0].string(), part.array()[1].string()});
+    const Json json = parse_json(body);
+    CacheEntry entry{
+        {json.at("label").get<std::string>()}, json.at("written").get<int64_t>(), json.at("value")};
+    for (const auto& [name, value] : json.at("parts").get<Parts>()) {
+      entry.key.parts.push_back({name, value});
     }
     if (path.filename() != entry_name(entry.key)) return std::nullopt;
     return entry;

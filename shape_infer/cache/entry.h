@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shape_infer/cache/cache.h"
+#include "shape_infer/support/json.h"
 
 namespace preshape {
 

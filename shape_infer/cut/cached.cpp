@@ -2,8 +2,10 @@
 #include <functional>
 
 #include "shape_infer/cut/planner.h"
+#include "shape_infer/plan/json.h"
 #include "shape_infer/pt2/reader.h"
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 #include "shape_infer/support/version.h"
@@ -54,18 +56,17 @@ class Source {
 };
 
 CacheKey request_key(std::string label, const PlanRequest& request) {
-  const Json cuts =
-      Json::Array{Json::array_of(request.split), request.stages ? Json(*request.stages) : Json()};
+  const Json cuts = Json::array({request.split, request.stages});
   return {std::move(label),
           {{"version of the rules", std::string(engine_digest())},
-           {"split", digest(cuts.dump())},
+           {"split", digest(one_line(cuts))},
            {"rules only", digest(request.rules_only ? "yes" : "no")}}};
 }
 
 Plan through(const Cache& cache, const CacheKey& key, const std::function<Plan()>& make) {
   try {
     if (const auto entry = cache.find(key)) {
-      Plan plan = plan_from_json(*entry);
+      Plan plan = entry->get<Plan>();
       log::debug(cat(printable(key.label), ": cache hit"));
       return plan;
     }
@@ -74,7 +75,7 @@ Plan through(const Cache& cache, const CacheKey& key, const std::function<Plan()
   }
   log::debug(cat(printable(key.label), ": cache miss"));
   Plan plan = make();
-  cache.store(key, to_json(plan));
+  cache.store(key, plan);
   return plan;
 }
 

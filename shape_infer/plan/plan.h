@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "shape_infer/graph/dtype.h"
-#include "shape_infer/support/json.h"
-#include "shape_infer/sym/facts.h"
+#include "shape_infer/sym/condition.h"
+#include "shape_infer/sym/range.h"
 
 namespace preshape {
 
@@ -95,17 +95,7 @@ struct Plan {
   Signature evaluate(size_t boundary, const Bindings& values) const;
 };
 
-/// Deterministic: equal plans give equal text.
-Json to_json(const Plan& plan);
-/// Validates everything. Throws Error, naming the field, and refuses a newer format version.
-Plan plan_from_json(const Json& json);
+/// Throws Error, naming the file and the field, and refuses a newer format version.
 Plan load_plan(const std::filesystem::path& path);
-
-/// {"name", "shape", "dtype", "requires_grad", "gradient"}, and "sharding" for a DTensor.
-Json to_json(const BoundTensor& tensor);
-Json to_json(const TensorSpec& tensor);
-/// "name", "requires_grad" and "gradient" may be absent.
-BoundTensor bound_tensor_from_json(const Json& json);
-TensorSpec tensor_spec_from_json(const Json& json);
 
 }  // namespace preshape

@@ -2,9 +2,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shape_infer/plan/plan.h"
+#include "shape_infer/plan/json.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape {
@@ -41,21 +42,22 @@ auto within(const std::string& path, const Read& read) {
 
 template <typename Read>
 auto field(const Json& object, const char* name, const Read& read) {
-  const Json& value = object.at(name);
-  return within(name, [&] { return std::invoke(read, value); });
+  if (!object.contains(name)) throw Error(cat("the field \"", name, "\" is missing"));
+  return within(name, [&] { return read(object[name]); });
 }
 
 template <typename Value, typename Read>
 void optional_field(const Json& object, const char* name, Value& value, const Read& read) {
-  if (object.find(name) != nullptr) value = field(object, name, read);
+  if (object.contains(name)) value = field(object, name, read);
 }
 
 template <typename Read>
 auto list_of(Read read) {
   return [read](const Json& json) {
     std::vector<std::decay_t<std::invoke_result_t<Read, const Json&>>> items;
-    for (const Json& item : json.array()) {
-      items.push_back(within(cat('[', items.size(), ']'), [&] { return std::invoke(read, item); }));
+    expect(json, json.is_array(), "a list");
+    for (const Json& item : json) {
+      items.push_back(within(cat('[', items.size(), ']'), [&] { return read(item); }));
     }
     return items;
   };
@@ -63,7 +65,8 @@ auto list_of(Read read) {
 
 /// A misspelt optional field would otherwise be ignored in silence.
 void allow_fields(const Json& object, const std::vector<std::string>& names) {
-  for (const auto& [name, value] : object.object()) {
+  expect(object, object.is_object(), "an object");
+  for (const auto& [name, value] : object.items()) {
     if (std::ranges::find(names, name) != names.end()) continue;
     const std::string start = name.substr(0, 60);
     throw Error(cat("there is no field \"", printable(start), "\"; the nearest is \"",
@@ -71,14 +74,21 @@ void allow_fields(const Json& object, const std::vector<std::string>& names) {
   }
 }
 
+std::string read_text(const Json& json) {
+  expect(json, json.is_string(), "a string");
+  return json.get<std::string>();
+}
+
+bool read_flag(const Json& json) {
+  expect(json, json.is_boolean(), "true or false");
+  return json.get<bool>();
+}
+
 /// Some editors save 4 as 4.0.
 int64_t read_integer(const Json& json) {
-  const bool floating =
-      !json.is_integer() && json.dump().find_first_not_of("0123456789-+e") == std::string::npos;
-  if (floating && std::abs(json.number()) < 0x1p53 && json.number() == std::floor(json.number())) {
-    return static_cast<int64_t>(json.number());
-  }
-  return json.integer();
+  const double value = json.is_number_float() ? json.get<double>() : NAN;
+  const bool whole = std::abs(value) < 0x1p53 && value == std::floor(value);
+  return whole ? static_cast<int64_t>(value) : json.get<int64_t>();
 }
 
 int64_t read_count(const Json& json) {
@@ -89,15 +99,15 @@ int64_t read_count(const Json& json) {
 
 Expr read_size(const Json& json) {
   if (!json.is_string()) return read_count(json);
-  const Expr size = Expr::parse(json.string());
+  const Expr size = Expr::parse(read_text(json));
   return size.constant() ? read_count(size.offset()) : size;
 }
 
 Sharding read_sharding(const Json& json) {
   allow_fields(json, {"mesh_names", "mesh_shape", "placements"});
-  Sharding sharding{field(json, "mesh_names", list_of(&Json::string)),
+  Sharding sharding{field(json, "mesh_names", list_of(read_text)),
                     field(json, "mesh_shape", list_of(read_count)),
-                    field(json, "placements", list_of(&Json::string))};
+                    field(json, "placements", list_of(read_text))};
   const size_t rank = sharding.mesh_shape.size();
   if (sharding.placements.size() != rank ||
       (!sharding.mesh_names.empty() && sharding.mesh_names.size() != rank)) {
@@ -109,20 +119,21 @@ Sharding read_sharding(const Json& json) {
 template <typename Size>
 BasicTensor<Size> read_tensor(const Json& json, Size (*read)(const Json&)) {
   BasicTensor<Size> tensor;
-  optional_field(json, "name", tensor.name, &Json::string);
+  optional_field(json, "name", tensor.name, read_text);
   tensor.shape = field(json, "shape", list_of(read));
   if (tensor.shape.size() > kMaxRank) throw Error(cat("the limit is ", kMaxRank, " dimensions"));
-  tensor.dtype = field(json, "dtype", [](const Json& name) { return parse_dtype(name.string()); });
-  optional_field(json, "requires_grad", tensor.requires_grad, &Json::boolean);
+  tensor.dtype =
+      field(json, "dtype", [](const Json& name) { return parse_dtype(read_text(name)); });
+  optional_field(json, "requires_grad", tensor.requires_grad, read_flag);
   tensor.gradient = tensor.requires_grad;
-  optional_field(json, "gradient", tensor.gradient, &Json::boolean);
+  optional_field(json, "gradient", tensor.gradient, read_flag);
   optional_field(json, "sharding", tensor.sharding, read_sharding);
   return tensor;
 }
 
 PlanSymbol read_symbol(const Json& json) {
   allow_fields(json, {"name", "min", "max", "hint"});
-  PlanSymbol symbol{field(json, "name", &Json::string)};
+  PlanSymbol symbol{field(json, "name", read_text)};
   if (!is_symbol_name(symbol.name)) {
     throw Error(cat("\"", printable(symbol.name), "\" is not an identifier"));
   }
@@ -136,7 +147,7 @@ PlanSymbol read_symbol(const Json& json) {
 PlanStage read_stage(const Json& json) {
   allow_fields(json, {"first_module", "parameters"});
   PlanStage stage;
-  optional_field(json, "first_module", stage.first_module, &Json::string);
+  optional_field(json, "first_module", stage.first_module, read_text);
   optional_field(json, "parameters", stage.parameters, read_count);
   return stage;
 }
@@ -150,7 +161,7 @@ class PlanReader {
     const auto each = [this](auto method) {
       return list_of([this, method](const Json& item) { return (this->*method)(item); });
     };
-    optional_field(json, "model", plan_.model, &Json::string);
+    optional_field(json, "model", plan_.model, read_text);
     optional_field(json, "symbols", plan_.symbols, list_of(read_symbol));
     for (const PlanSymbol& symbol : plan_.symbols) {
       if (!declared_.insert(symbol.name).second) {
@@ -182,13 +193,13 @@ class PlanReader {
   }
 
   Condition condition(const Json& json) const {
-    Condition result = Condition::parse(json.string());
+    Condition result = Condition::parse(read_text(json));
     check_symbols(result);
     return result;
   }
 
   TensorSpec tensor(const Json& json) const {
-    TensorSpec spec = tensor_spec_from_json(json);
+    TensorSpec spec = read_tensor(json, read_size);
     for (const Expr& size : spec.shape) within("shape", [&] { check_symbols(size); });
     if ((spec.requires_grad || spec.gradient) && !is_differentiable(spec.dtype)) {
       throw Error(cat("a tensor of dtype ", dtype_name(spec.dtype), " cannot have a gradient"));
@@ -220,7 +231,7 @@ class PlanReader {
   TiedParameter tied(const Json& json) const {
     allow_fields(json, {"names", "stages"});
     TiedParameter result{
-        field(json, "names", list_of(&Json::string)),
+        field(json, "names", list_of(read_text)),
         field(json, "stages", list_of([this](const Json& item) { return stage(item); }))};
     if (result.names.empty() || result.stages.size() < 2 ||
         std::ranges::adjacent_find(result.stages, std::greater_equal()) != result.stages.end()) {
@@ -235,12 +246,11 @@ class PlanReader {
 
 }  // namespace
 
-BoundTensor bound_tensor_from_json(const Json& json) { return read_tensor(json, read_count); }
-TensorSpec tensor_spec_from_json(const Json& json) { return read_tensor(json, read_size); }
+void from_json(const Json& json, BoundTensor& tensor) { tensor = read_tensor(json, read_count); }
+void from_json(const Json& json, TensorSpec& tensor) { tensor = read_tensor(json, read_size); }
 
-Plan plan_from_json(const Json& json) {
-  const Json* format = json.is_object() ? json.find("format") : nullptr;
-  if (format == nullptr || !format->is_string() || format->string() != kPlanFormat) {
+void from_json(const Json& json, Plan& plan) {
+  if (!json.contains("format") || json["format"] != Json(kPlanFormat)) {
     throw Error(cat("not a plan: it lacks \"format\": \"", kPlanFormat, "\""));
   }
   const int64_t version = field(json, "version", read_integer);
@@ -249,8 +259,10 @@ Plan plan_from_json(const Json& json) {
                     kPlanVersion, "; upgrade preshape"));
   }
   if (version < 1) throw Error(cat("there is no format version ", version));
-  return PlanReader().read(json);
+  plan = PlanReader().read(json);
 }
+
+Plan parse_plan(std::string_view text) { return parse_json(text).get<Plan>(); }
 
 Plan load_plan(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -263,7 +275,7 @@ Plan load_plan(const std::filesystem::path& path) {
     if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
       throw Error("the file is UTF-16; save it as UTF-8");
     }
-    return plan_from_json(Json::parse(text));
+    return parse_plan(text);
   } catch (const Error& error) {
     throw Error(cat(name, ": ", error.what()));
   }

@@ -5,7 +5,9 @@
 #include <charconv>
 #include <cstdio>
 
+#include "shape_infer/plan/json.h"
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape {
@@ -156,17 +158,14 @@ std::string plan_table(const Plan& plan, const std::optional<Bindings>& values) 
 }
 
 Json bound_plan_json(const Plan& plan, const Bindings& values) {
-  Json::Array boundaries;
+  Json boundaries = Json::array();
   for (size_t i = 0; i < plan.boundaries.size(); ++i) {
-    Json::Array tensors;
+    Json& tensors = boundaries.emplace_back(Json::array());
     for (const BoundTensor& tensor : plan.evaluate(i, values)) {
-      tensors.push_back(to_json(tensor).set("bytes", bytes_of(tensor).offset()));
+      tensors.emplace_back(tensor)["bytes"] = bytes_of(tensor).offset();
     }
-    boundaries.emplace_back(std::move(tensors));
   }
-  return Json()
-      .set("symbols", Json::Object(values.begin(), values.end()))
-      .set("boundaries", std::move(boundaries));
+  return {{"symbols", values}, {"boundaries", std::move(boundaries)}};
 }
 
 }  // namespace preshape

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shape_infer/plan/plan.h"
+#include "shape_infer/support/json_fwd.h"
 
 namespace preshape {
 

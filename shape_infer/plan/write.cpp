@@ -1,72 +1,51 @@
 // A plan as JSON. docs/formats.md describes the format.
-#include "shape_infer/plan/plan.h"
+#include "shape_infer/plan/json.h"
+#include "shape_infer/support/json.h"
 
 namespace preshape {
-namespace {
 
-Json size_json(const Expr& size) {
-  return size.constant() ? Json(size.offset()) : Json(size.str());
+PRESHAPE_JSON_FIELDS(Sharding, mesh_names, mesh_shape, placements)
+PRESHAPE_JSON_FIELDS(PlanStage, first_module, parameters)
+PRESHAPE_JSON_FIELDS(TiedParameter, names, stages)
+
+static void to_json(Json& json, const Expr& size) {
+  json = size.constant() ? Json(size.offset()) : Json(size.str());
 }
+
+static void to_json(Json& json, const Condition& condition) { json = condition.str(); }
 
 template <typename Size>
-Json tensor_json(const BasicTensor<Size>& tensor) {
-  Json::Array shape;
-  for (const Size& size : tensor.shape) shape.push_back(size_json(size));
-  Json json;
-  json.set("name", tensor.name).set("shape", std::move(shape));
-  json.set("dtype", dtype_name(tensor.dtype));
-  json.set("requires_grad", tensor.requires_grad).set("gradient", tensor.gradient);
-  if (const auto& sharding = tensor.sharding) {
-    json.set("sharding", Json()
-                             .set("mesh_names", Json::array_of(sharding->mesh_names))
-                             .set("mesh_shape", Json::array_of(sharding->mesh_shape))
-                             .set("placements", Json::array_of(sharding->placements)));
-  }
+static Json tensor_json(const BasicTensor<Size>& tensor) {
+  Json json = {{"name", tensor.name},
+               {"shape", tensor.shape},
+               {"dtype", dtype_name(tensor.dtype)},
+               {"requires_grad", tensor.requires_grad},
+               {"gradient", tensor.gradient}};
+  if (tensor.sharding) json["sharding"] = *tensor.sharding;
   return json;
 }
 
-Json item_json(const TensorSpec& tensor) { return tensor_json(tensor); }
-Json item_json(const Condition& condition) { return condition.str(); }
-Json item_json(const PlanInput& input) {
-  return tensor_json(input.tensor).set("stage", input.stage);
+void to_json(Json& json, const BoundTensor& tensor) { json = tensor_json(tensor); }
+void to_json(Json& json, const TensorSpec& tensor) { json = tensor_json(tensor); }
+
+static void to_json(Json& json, const PlanInput& input) {
+  json = input.tensor;
+  json["stage"] = input.stage;
 }
 
-Json item_json(const PlanSymbol& symbol) {
-  Json json;
-  json.set("name", symbol.name);
-  if (symbol.range.min) json.set("min", *symbol.range.min);
-  if (symbol.range.max) json.set("max", *symbol.range.max);
-  if (symbol.hint) json.set("hint", *symbol.hint);
-  return json;
+static void to_json(Json& json, const PlanSymbol& symbol) {
+  json["name"] = symbol.name;
+  if (symbol.range.min) json["min"] = *symbol.range.min;
+  if (symbol.range.max) json["max"] = *symbol.range.max;
+  if (symbol.hint) json["hint"] = *symbol.hint;
 }
 
-Json item_json(const PlanStage& stage) {
-  return Json().set("first_module", stage.first_module).set("parameters", stage.parameters);
+void to_json(Json& json, const Plan& plan) {
+  json = {{"format", kPlanFormat},         {"version", kPlanVersion},       {"model", plan.model},
+          {"symbols", plan.symbols},       {"conditions", plan.conditions}, {"inputs", plan.inputs},
+          {"boundaries", plan.boundaries}, {"stages", plan.stages},         {"tied", plan.tied}};
 }
 
-Json item_json(const TiedParameter& tied) {
-  return Json().set("names", Json::array_of(tied.names)).set("stages", Json::array_of(tied.stages));
-}
-
-template <typename Item>
-Json item_json(const std::vector<Item>& items) {
-  Json::Array array;
-  for (const Item& item : items) array.push_back(item_json(item));
-  return array;
-}
-
-}  // namespace
-
-Json to_json(const BoundTensor& tensor) { return tensor_json(tensor); }
-Json to_json(const TensorSpec& tensor) { return tensor_json(tensor); }
-
-Json to_json(const Plan& plan) {
-  Json json;
-  json.set("format", kPlanFormat).set("version", kPlanVersion).set("model", plan.model);
-  json.set("symbols", item_json(plan.symbols)).set("conditions", item_json(plan.conditions));
-  json.set("inputs", item_json(plan.inputs)).set("boundaries", item_json(plan.boundaries));
-  json.set("stages", item_json(plan.stages)).set("tied", item_json(plan.tied));
-  return json;
-}
+std::string plan_text(const Plan& plan) { return pretty(plan); }
 
 }  // namespace preshape

@@ -6,6 +6,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <set>
 #include <system_error>
 
 #include "shape_infer/support/error.h"
@@ -29,6 +30,18 @@ unzFile open_zip(FILE* file) {
   return unzOpen2_64(file, &functions);
 }
 
+/// The folders that hold a file which PyTorch puts at the top of each archive, the shallowest only.
+std::set<std::string> tops_of(const Archive::Members& members) {
+  std::map<ptrdiff_t, std::set<std::string>> by_depth;
+  for (const auto& [name, member] : members) {
+    const size_t start = name.rfind('/') + 1;
+    const std::string_view last = std::string_view(name).substr(start);
+    if (last != "archive_format" && last != "data.pkl") continue;
+    by_depth[std::ranges::count(name, '/')].insert(name.substr(0, start));
+  }
+  return by_depth.empty() ? std::set<std::string>() : by_depth.begin()->second;
+}
+
 }  // namespace
 
 Archive::Archive(const std::filesystem::path& path)
@@ -47,6 +60,7 @@ Archive::Archive(const std::filesystem::path& path)
   unz_global_info64 whole;
   unzGetGlobalInfo64(zip_.get(), &whole);
   if (whole.number_entry > kMaxMembers) fail(cat("the limit is ", kMaxMembers, " members"));
+  Members all;
   for (uint64_t i = 0; i < whole.number_entry; ++i) {
     unz_file_info64 info;
     unz64_file_pos position;
@@ -57,9 +71,24 @@ Archive::Archive(const std::filesystem::path& path)
         unzGetFilePos64(zip_.get(), &position) != UNZ_OK) {
       fail("the archive is truncated or damaged");
     }
-    const std::string_view full = name.data();
-    members_.emplace(full.substr(full.find('/') + 1),
-                     Member{info.uncompressed_size, position.pos_in_zip_directory, i});
+    std::string full = name.data();
+    std::ranges::replace(full, '\\', '/');
+    if ((info.flag & 1U) != 0) fail("the archive is encrypted; zip it again with no password");
+    if (info.compression_method != 0 && info.compression_method != Z_DEFLATED) {
+      fail(cat(printable(full), " is compressed with zip method ", info.compression_method,
+               "; zip it again with Deflate or with no compression"));
+    }
+    all.emplace(std::move(full), Member{info.uncompressed_size, position.pos_in_zip_directory, i});
+  }
+
+  const std::set<std::string> tops = tops_of(all);
+  if (tops.size() > 1) fail("it holds several archives; save each in its own file");
+  for (const auto& [name, member] : all) {
+    if (tops.empty() && name.ends_with(".pt2")) {
+      fail(cat("it is a zip file around ", printable(name), "; unpack that first"));
+    }
+    const std::string top = tops.empty() ? name.substr(0, name.find('/') + 1) : *tops.begin();
+    if (name.starts_with(top)) members_.emplace(name.substr(top.size()), member);
   }
 }
 

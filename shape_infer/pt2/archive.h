@@ -10,9 +10,9 @@
 
 namespace preshape {
 
-/// A zip file as PyTorch writes it. Opening reads only the list of members, which are named
-/// without the archive's top folder: "models/model.json". Every failure throws Error, naming the
-/// file. One thread at a time may use it.
+/// A zip file as PyTorch writes it, or zipped again. Opening reads only the list of members, which
+/// are named without the folders above them: "models/model.json". Every failure throws Error,
+/// naming the file. One thread at a time may use it.
 class Archive {
  public:
   struct Member {

@@ -31,7 +31,7 @@ void give_joined(Call& call, const std::vector<const TensorType*>& tensors, int6
   call.give(shape.value_or(Shape{0}), dtype);
 }
 
-void cat(Call& call) { give_joined(call, call.tensors(0), call.integer("dim", 0)); }
+void concatenate(Call& call) { give_joined(call, call.tensors(0), call.integer("dim", 0)); }
 
 void stack(Call& call) {
   const std::vector<const TensorType*> tensors = call.tensors(0);
@@ -204,7 +204,7 @@ void rot90(Call& call) {
 }  // namespace
 
 void add_joins(Registry& registry) {
-  registry.add("cat concat concatenate", cat);
+  registry.add("cat concat concatenate", concatenate);
   registry.add("stack", stack);
   registry.add("hstack vstack row_stack dstack column_stack", stack_along_axis);
   registry.add("split split_with_sizes", split, Gradient::kView);

@@ -29,7 +29,7 @@ void item(Call& call) {
   call.give_scalar(is_floating(self.dtype) ? Type(FloatType{}) : Type(call.from_data(0, {})));
 }
 
-void arithmetic(Call& call) {
+void scalar_arithmetic(Call& call) {
   if (any_float(call)) return call.give_scalar(FloatType{});
   const std::string_view name = function(call);
   const Expr left = call.size(0);
@@ -54,7 +54,7 @@ void power(Call& call) {
   call.give_scalar(product(Shape(static_cast<size_t>(exponent), call.size(0))));
 }
 
-void sum(Call& call) {
+void scalar_sum(Call& call) {
   Expr total = 0;
   for (int i = 0; call.has(i); ++i) {
     for (const Expr& term : call.sizes(i)) total = total + term;
@@ -69,7 +69,7 @@ void to_integer(Call& call) {
   call.give_scalar(call.size(0));
 }
 
-void compare(Call& call) {
+void compare_scalars(Call& call) {
   if (any_float(call)) return call.give_scalar(eq(call.from_data(0, {.min = 0, .max = 1}), 1));
   const std::string_view name = function(call);
   const Expr left = call.size(name.starts_with('g') ? 1 : 0);
@@ -102,13 +102,13 @@ void add_scalars(Registry& registry) {
   registry.add(
       "_operator.add _operator.sub _operator.mul _operator.floordiv _operator.mod _operator.neg "
       "_operator.pos _operator.abs torch.sym_min torch.sym_max",
-      arithmetic);
+      scalar_arithmetic);
   registry.add("_operator.pow", power);
-  registry.add("torch.sym_sum", sum);
+  registry.add("torch.sym_sum", scalar_sum);
   registry.add("_operator.truediv torch.sym_float torch._sym_sqrt math.sqrt", to_float);
   registry.add("torch.sym_int math.trunc math.floor math.ceil", to_integer);
   registry.add("_operator.eq _operator.ne _operator.lt _operator.le _operator.gt _operator.ge",
-               compare);
+               compare_scalars);
   registry.add("_operator.and_ _operator.or_ torch.sym_not", logic);
   registry.add("torch.sym_ite", choose);
   registry.add("_assert_scalar", assert_scalar);

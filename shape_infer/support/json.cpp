@@ -1,11 +1,5 @@
 #include "shape_infer/support/json.h"
 
-#include <simdjson.h>
-
-#include <algorithm>
-#include <array>
-#include <charconv>
-#include <cmath>
 #include <set>
 
 #include "shape_infer/support/error.h"
@@ -15,186 +9,85 @@ namespace preshape {
 namespace {
 
 constexpr size_t kMaxDepth = 64;
-constexpr int kOneLine = -1;
+/// An object finds its fields by a linear search.
+constexpr size_t kMaxFields = 1024;
+constexpr size_t kMaxMessageBytes = 300;
+constexpr auto kReplace = Json::error_handler_t::replace;
 
-Json convert(simdjson::dom::element element) {
-  using Type = simdjson::dom::element_type;
-  switch (element.type()) {
-    case Type::ARRAY: {
-      Json::Array items;
-      for (const auto item : simdjson::dom::array(element)) items.push_back(convert(item));
-      return items;
-    }
-    case Type::OBJECT: {
-      Json::Object fields;
-      std::set<std::string_view> names;
-      for (const auto field : simdjson::dom::object(element)) {
-        if (!names.insert(field.key).second) {
-          throw Error(cat("the field \"", printable(field.key), "\" is given twice"));
-        }
-        fields.emplace_back(field.key, convert(field.value));
-      }
-      return fields;
-    }
-    case Type::INT64:
-      return int64_t(element);
-    case Type::UINT64:
-    case Type::DOUBLE:
-      return double(element);
-    case Type::STRING:
-      return std::string_view(element);
-    case Type::BOOL:
-      return bool(element);
-    default:
-      return {};
+/// Without the library's own name for it, and without most of a long token.
+std::string message_of(const std::exception& error) {
+  const std::string_view text = error.what();
+  return printable(text.substr(text.find("] ") + 2, kMaxMessageBytes));
+}
+
+/// Reads a text and keeps nothing.
+class Checker final : public Json::json_sax_t {
+ public:
+  bool null() override { return true; }
+  bool boolean(bool) override { return true; }
+  bool number_integer(int64_t) override { return true; }
+  bool number_unsigned(uint64_t) override { return true; }
+  bool number_float(double, const std::string&) override { return true; }
+  bool string(std::string&) override { return true; }
+  bool binary(binary_t&) override { return true; }
+  bool start_object(size_t size) override { return start_array(size); }
+  bool end_object() override { return end_array(); }
+
+  bool start_array(size_t) override {
+    if (names_.size() == kMaxDepth) throw Error(cat("the limit for nesting is ", kMaxDepth));
+    names_.emplace_back();
+    return true;
   }
-}
-
-void write_string(std::string& text, std::string_view value) {
-  std::string repaired;
-  if (!simdjson::validate_utf8(value.data(), value.size())) value = repaired = printable(value);
-  text += '"';
-  for (size_t i = 0; i < value.size(); ++i) {
-    auto byte = static_cast<unsigned char>(value[i]);
-    // U+0080 to U+009F are controls too, and a terminal may act on them.
-    const bool high_control = byte == 0xc2 && static_cast<unsigned char>(value[i + 1]) < 0xa0;
-    if (high_control) byte = value[++i];
-    if (byte < 0x20 || byte == 0x7f || high_control) {
-      constexpr std::string_view kDigits = "0123456789abcdef";
-      text += cat("\\u00", kDigits[byte / 16], kDigits[byte % 16]);
-    } else {
-      if (byte == '"' || byte == '\\') text += '\\';
-      text += value[i];
-    }
+  bool end_array() override {
+    names_.pop_back();
+    return true;
   }
-  text += '"';
-}
+  bool key(std::string& name) override {
+    if (!names_.back().insert(name).second) {
+      throw Error(cat("the field \"", printable(name.substr(0, 60)), "\" is given twice"));
+    }
+    if (names_.back().size() > kMaxFields) {
+      throw Error(cat("the limit is ", kMaxFields, " fields in an object"));
+    }
+    return true;
+  }
+  bool parse_error(size_t, const std::string&, const Json::exception& error) override {
+    throw Error(cat("not valid JSON (", message_of(error), ")"));
+  }
 
-void new_line(std::string& text, int depth) {
-  if (depth != kOneLine) text.append(1, '\n').append(size_t{2} * depth, ' ');
-}
+ private:
+  /// For each list or object that is open.
+  std::vector<std::set<std::string>> names_;
+};
 
 }  // namespace
 
-Json::Json() = default;
-Json::Json(bool value) : value_(value) {}
-Json::Json(int64_t value) : value_(value) {}
-Json::Json(double value) : value_(value) {}
-Json::Json(std::string value) : value_(std::move(value)) {}
-Json::Json(std::string_view value) : value_(std::string(value)) {}
-Json::Json(const char* value) : value_(std::string(value)) {}
-Json::Json(Array value) : value_(std::move(value)) {}
-Json::Json(Object value) : value_(std::move(value)) {}
-Json::Json(const Json& other) = default;
-Json::Json(Json&& other) noexcept = default;
-Json& Json::operator=(const Json& other) = default;
-Json& Json::operator=(Json&& other) noexcept = default;
-Json::~Json() = default;
+void throw_json_error(const std::exception& error) { throw Error(message_of(error)); }
 
-Json Json::parse(std::string_view text) {
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  simdjson::dom::parser parser;
-  simdjson::dom::element root;
-  auto error = parser.allocate(text.size(), kMaxDepth);
-  if (!error) error = parser.parse(text.empty() ? "" : text.data(), text.size()).get(root);
-  if (error) throw Error(cat("not valid JSON (", simdjson::error_message(error), ")"));
-  return convert(root);
+Json parse_json(std::string_view text) {
+  // The library takes this byte for the end of the text.
+  if (text.find('\0') != std::string_view::npos) throw Error("not valid JSON (it has a NUL byte)");
+  Checker checker;
+  Json::sax_parse(text, &checker);
+  return Json::parse(text);
 }
 
-void Json::write(std::string& text, int depth) const {
-  const int inner = depth == kOneLine ? kOneLine : depth + 1;
-  if (const auto* items = std::get_if<Array>(&value_)) {
-    const bool flat = std::ranges::none_of(
-        *items, [](const Json& item) { return item.is_array() || item.is_object(); });
-    text += '[';
-    for (const Json& item : *items) {
-      if (&item != items->data()) text += flat && depth != kOneLine ? ", " : ",";
-      if (!flat) new_line(text, inner);
-      item.write(text, inner);
-    }
-    if (!flat) new_line(text, depth);
-    text += ']';
-  } else if (const auto* fields = std::get_if<Object>(&value_)) {
-    text += '{';
-    for (const auto& field : *fields) {
-      if (&field != fields->data()) text += ',';
-      new_line(text, inner);
-      write_string(text, field.first);
-      text += depth == kOneLine ? ":" : ": ";
-      field.second.write(text, inner);
-    }
-    if (!fields->empty()) new_line(text, depth);
-    text += '}';
-  } else if (is_string()) {
-    write_string(text, string());
-  } else if (is_integer()) {
-    text += std::to_string(integer());
-  } else if (const auto* flag = std::get_if<bool>(&value_)) {
-    text += *flag ? "true" : "false";
-  } else if (!is_null() && std::isfinite(number())) {
-    std::array<char, 32> digits{};
-    text.append(digits.data(), std::to_chars(digits.begin(), digits.end(), number()).ptr);
-  } else {
-    text += "null";
-  }
+std::string one_line(const Json& json) { return json.dump(-1, ' ', false, kReplace); }
+
+std::string pretty(const Json& json) {
+  const std::string line = one_line(json);
+  return json.dump(2, ' ', printable(line) != line, kReplace) + '\n';
 }
 
-std::string Json::dump() const {
-  std::string text;
-  write(text, kOneLine);
-  return text;
+void expect(const Json& json, bool is, std::string_view expected) {
+  if (is) return;
+  throw Error(cat("expected ", expected, ", but found ", printable(one_line(json).substr(0, 60))));
 }
 
-std::string Json::pretty() const {
-  std::string text;
-  write(text, 0);
-  return text + '\n';
-}
-
-template <typename Type>
-const Type& Json::get(std::string_view expected) const {
-  if (const auto* value = std::get_if<Type>(&value_)) return *value;
-  throw Error(cat("expected ", expected, ", but found ", printable(dump().substr(0, 60))));
-}
-
-bool Json::boolean() const { return get<bool>("true or false"); }
-int64_t Json::integer() const { return get<int64_t>("an integer"); }
-const std::string& Json::string() const { return get<std::string>("a string"); }
-const Json::Array& Json::array() const { return get<Array>("a list"); }
-const Json::Object& Json::object() const { return get<Object>("an object"); }
-
-double Json::number() const {
-  return is_integer() ? static_cast<double>(integer()) : get<double>("a number");
-}
-
-std::vector<int64_t> Json::integers() const {
-  std::vector<int64_t> values;
-  for (const Json& item : array()) values.push_back(item.integer());
-  return values;
-}
-
-const Json* Json::find(std::string_view field) const {
-  for (const auto& [name, value] : object()) {
-    if (name == field) return &value;
-  }
-  return nullptr;
-}
-
-const Json& Json::at(std::string_view field) const {
-  if (const Json* value = find(field)) return *value;
-  throw Error(cat("the field \"", field, "\" is missing"));
-}
-
-Json& Json::set(std::string_view field, Json value) {
-  if (is_null()) value_ = Object();
-  auto& fields = std::get<Object>(value_);
-  const auto found = std::ranges::find(fields, field, &Object::value_type::first);
-  if (found == fields.end()) {
-    fields.emplace_back(field, std::move(value));
-  } else {
-    found->second = std::move(value);
-  }
-  return *this;
+void JsonConverter<int64_t>::from_json(const Json& json, int64_t& value) {
+  const bool huge = json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX;
+  expect(json, json.is_number_integer() && !huge, "an integer");
+  adl_serializer::from_json(json, value);
 }
 
 }  // namespace preshape

@@ -1,78 +1,70 @@
 #pragma once
 
-#include <concepts>
-#include <cstdint>
+#include <exception>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
-#include <variant>
-#include <vector>
 
 namespace preshape {
 
-/// A JSON value for small documents: plans, cache entries, messages and reports. Objects keep their
-/// order, so output is deterministic. Accessors throw Error on the wrong type or a missing field.
-class Json {
- public:
-  using Array = std::vector<Json>;
-  using Object = std::vector<std::pair<std::string, Json>>;
+/// Throws an exception of the JSON library again, as Error.
+[[noreturn]] void throw_json_error(const std::exception& error);
 
-  Json();
-  Json(bool value);
-  Json(int64_t value);
-  template <std::integral Integer>
-  Json(Integer value) : Json(static_cast<int64_t>(value)) {}
-  Json(double value);
-  Json(std::string value);
-  Json(std::string_view value);
-  Json(const char* value);
-  Json(Array value);
-  Json(Object value);
-  Json(const Json& other);
-  Json(Json&& other) noexcept;
-  Json& operator=(const Json& other);
-  Json& operator=(Json&& other) noexcept;
-  ~Json();
+}  // namespace preshape
 
-  template <typename Range>
-  static Json array_of(const Range& items) {
-    return Array(items.begin(), items.end());
+#define JSON_THROW_USER(exception) ::preshape::throw_json_error(exception)
+#include <nlohmann/json.hpp>
+
+#include "shape_infer/support/json_fwd.h"
+
+/// Defines to_json and from_json for a struct, with fields that are named as these members are.
+#define PRESHAPE_JSON_FIELDS(Type, ...)                                        \
+  inline void to_json(Json& nlohmann_json_j, const Type& nlohmann_json_t) {    \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_TO, __VA_ARGS__))   \
+  }                                                                            \
+  inline void from_json(const Json& nlohmann_json_j, Type& nlohmann_json_t) {  \
+    NLOHMANN_JSON_EXPAND(NLOHMANN_JSON_PASTE(NLOHMANN_JSON_FROM, __VA_ARGS__)) \
   }
 
-  /// Accepts a UTF-8 byte order mark. Refuses nesting deeper than 64 and repeated field names.
-  static Json parse(std::string_view text);
+namespace preshape {
 
-  /// One line with no spaces.
-  std::string dump() const;
-  /// Indented, with arrays of scalars kept on one line, and a final newline.
-  std::string pretty() const;
+/// Accepts a UTF-8 byte order mark, and gives the line of a syntax error. Refuses repeated field
+/// names, nesting deeper than 64 and more than 1,024 fields in an object.
+Json parse_json(std::string_view text);
 
-  bool is_null() const { return std::holds_alternative<std::monostate>(value_); }
-  bool is_integer() const { return std::holds_alternative<int64_t>(value_); }
-  bool is_string() const { return std::holds_alternative<std::string>(value_); }
-  bool is_array() const { return std::holds_alternative<Array>(value_); }
-  bool is_object() const { return std::holds_alternative<Object>(value_); }
+/// With no spaces. Here and in pretty(), U+FFFD takes the place of invalid UTF-8.
+std::string one_line(const Json& json);
+/// Indented, with a final newline, and with nothing that could steer a terminal.
+std::string pretty(const Json& json);
 
-  bool boolean() const;
-  int64_t integer() const;
-  double number() const;
-  const std::string& string() const;
-  const Array& array() const;
-  const Object& object() const;
-  std::vector<int64_t> integers() const;
+/// Throws Error, showing `json`, unless it `is` what `expected` says.
+void expect(const Json& json, bool is, std::string_view expected);
 
-  /// Null if the object has no such field.
-  const Json* find(std::string_view field) const;
-  const Json& at(std::string_view field) const;
-  /// Adds or replaces a field; a null value becomes an object first.
-  Json& set(std::string_view field, Json value);
+/// Leaves `value` as it is if the object has no such field.
+template <typename Value>
+void get_if_present(const Json& object, const char* field, Value& value) {
+  if (const auto found = object.find(field); found != object.end()) value = found->get<Value>();
+}
 
- private:
-  template <typename Type>
-  const Type& get(std::string_view expected) const;
-  void write(std::string& text, int depth) const;
+template <typename Value, typename>
+struct JsonConverter : nlohmann::adl_serializer<Value> {};
 
-  std::variant<std::monostate, bool, int64_t, double, std::string, Array, Object> value_;
+/// The library would round 1.5 down, and wrap 2^63 round.
+template <>
+struct JsonConverter<int64_t> : nlohmann::adl_serializer<int64_t> {
+  static void from_json(const Json& json, int64_t& value);
+};
+
+template <typename Value>
+struct JsonConverter<std::optional<Value>> {
+  template <typename Target>
+  static void to_json(Target& json, const std::optional<Value>& value) {
+    json = value ? Target(*value) : Target();
+  }
+  template <typename Source>
+  static void from_json(const Source& json, std::optional<Value>& value) {
+    value = json.is_null() ? std::nullopt : std::optional(json.template get<Value>());
+  }
 };
 
 }  // namespace preshape

@@ -8,16 +8,11 @@
 #include <vector>
 
 #include "shape_infer/sym/condition.h"
+#include "shape_infer/sym/range.h"
 
 namespace preshape {
 
 enum class Truth { kFalse, kTrue, kUnknown };
-
-/// Inclusive bounds; an absent one is infinite.
-struct Range {
-  std::optional<int64_t> min;
-  std::optional<int64_t> max;
-};
 
 /// What is known about the symbols: their ranges, their traced values, and assumed conditions.
 class Facts {

@@ -1,13 +1,15 @@
 // Reads a plan, writes and reads it again, and evaluates it.
+#include "shape_infer/plan/json.h"
 #include "shape_infer/plan/show.h"
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/json.h"
 
 namespace preshape {
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   try {
-    const Plan plan = plan_from_json(Json::parse({data, size}));
-    plan_from_json(Json::parse(to_json(plan).pretty()));
+    const Plan plan = parse_plan({data, size});
+    parse_plan(plan_text(plan));
     std::vector<std::vector<int64_t>> shapes;
     for (const PlanInput& input : plan.inputs) {
       auto& shape = shapes.emplace_back();

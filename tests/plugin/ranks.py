@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from tests import stand_in
 
 # Forking from a server that has imported PyTorch makes a rank cost milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
@@ -35,6 +38,8 @@ def _rank(function, args, rank, count, port, environment, timeout, backend, log,
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
+        if backend == stand_in.NAME:
+            stand_in.install()
         if backend:
             store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60))
             store.set(f"ready{rank}", "")
@@ -46,7 +51,10 @@ def _rank(function, args, rank, count, port, environment, timeout, backend, log,
                 world_size=count,
                 timeout=timedelta(seconds=timeout),
             )
-        pipe.send(Outcome(value=function(*args)))
+        value = function(*args)
+        if clock := sys.modules.get("preshape._runtime.clock"):
+            clock.flush()  # As at exit, which a rank here never reaches.
+        pipe.send(Outcome(value=value))
     except BaseException as error:
         traceback.print_exc()
         pipe.send(Outcome(error="".join(traceback.format_exception_only(error))))

@@ -45,6 +45,14 @@ def data(rows=8, length=5):
     return torch.randn(rows, length, WIDTH)
 
 
+def own_device():
+    """The one that the process group serves."""
+    if (backend := dist.get_backend()) == "nccl":
+        torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu") if backend == "gloo" else torch.device(backend, 0)
+
+
 def loss_of(output, target):
     return (output.float().flatten(1).square().mean(1) - target).square().mean()
 

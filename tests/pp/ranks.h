@@ -11,6 +11,7 @@
 
 #include "cuda/nccl.h"
 #include "pp/group.h"
+#include "pp/protocol/links.h"
 #include "shape_infer/support/files.h"
 #include "shape_infer/support/text.h"
 
@@ -47,6 +48,7 @@ class CountingTransport final : public Transport {
     return c10::make_intrusive<CountingBackend>(real_->open(link), sizes);
   }
   c10::Device device() const override { return real_->device(); }
+  void synchronize() override { real_->synchronize(); }
   std::string fault(c10d::Backend& link) override { return real_->fault(link); }
 
   std::vector<int64_t> sizes;

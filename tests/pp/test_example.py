@@ -14,6 +14,8 @@ from tests.pp import trainer
 from tests.pp.trainer import check_training, launch, planned, records, train_in_python
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU for NCCL")
+CPU = pytest.param("cpu", marks=pytest.mark.without_gpu)
+CUDA = pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,7 @@ def trained():
     return model, train_in_python(model)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NO_GPU])])
+@pytest.mark.parametrize("device", [CPU, CUDA])
 @pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
 def test_gpt2_trains_as_in_one_process(tmp_path, small_archive, trained, schedule, device):
     options = ["--preshape", "--schedule", schedule, "--device", device]
@@ -140,6 +142,11 @@ def test_a_project_outside_the_checkout_builds_and_trains(tmp_path, small_archiv
     cmake("--install", trainer.BUILD, "--prefix", tmp_path / "first prefix")
     prefix = (tmp_path / "first prefix").rename(tmp_path / "moved prefix")
     shutil.copytree(trainer.ROOT / "examples" / "cpp", tmp_path / "project")
+    # Each installed header must find all that it includes, under the prefixed path too.
+    headers = [path.relative_to(prefix / "include") for path in prefix.rglob("*.h")]
+    assert [path.name for path in headers if "protocol" in path.parts] == ["settings.h"]
+    with (tmp_path / "project" / "train.cpp").open("a") as source:
+        source.writelines(f"#include <{header}>\n" for header in headers)
     cmake("-S", "project", "-B", "build", f"-DCMAKE_PREFIX_PATH={prefix}")
     cmake("--build", "build")
     program = tmp_path / "build" / "train"

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -21,7 +22,14 @@ WORK = ["--steps", STEPS, "--microbatches", MICROBATCHES, "--lengths", ",".join(
 
 def planned(archive, *cut):
     plan = archive.with_suffix(".json")
-    command = [TOOLS / "preshape", "plan", archive, *cut, "-o", plan]
+    command = [
+        shutil.which("preshape", path=TOOLS) or "preshape",
+        "plan",
+        archive,
+        *cut,
+        "-o",
+        plan,
+    ]
     private = {"PRESHAPE_CACHE_DIR": str(archive.with_name("cache"))}
     subprocess.run(command, env=os.environ | private, check=True)
     return ["--model", archive, "--plan", plan]

@@ -4,8 +4,11 @@
 
 #include <iostream>
 #include <thread>
+#include <utility>
 
 #include "pp/pipeline.h"
+#include "pp/stage_tracer.h"
+#include "shape_infer/support/json.h"
 
 namespace {
 
@@ -20,15 +23,16 @@ pp::Stage slow_stage() {
     if (!std::exchange(warm, true)) std::this_thread::sleep_for(1s);
     return pp::Tensors{(received.empty() ? inputs : received).at(0).mul(weight)};
   };
-  stage.key = [] { return CacheKey{"slow stage", {}}; };
-  stage.trace = [](const TraceRequest& request) {
+  stage.tracer = std::make_shared<pp::StageTracer>();
+  stage.tracer->key = [] { return CacheKey{"slow stage", {}}; };
+  stage.tracer->trace = [](const TraceRequest& request) {
     std::this_thread::sleep_for(500ms);
     const BoundTensor& input = request.call.tensors.at(0);
     const TensorSpec output{"output", {input.shape.begin(), input.shape.end()}, input.dtype, true};
-    return Json(Json::Object{{"inputs", Json::Array{Json::array_of(input.shape)}},
-                             {"outputs", Json::Array{to_json(output)}},
-                             {"ranges", Json::Object()},
-                             {"conditions", Json::Array()}});
+    return Json{{"inputs", Json::array({input.shape})},
+                {"outputs", Json::array({output})},
+                {"ranges", Json::object()},
+                {"conditions", Json::array()}};
   };
   return stage;
 }

@@ -4,9 +4,11 @@
 #include <cstdlib>
 
 #include "shape_infer/cut/planner.h"
+#include "shape_infer/plan/json.h"
 #include "shape_infer/plan/show.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 #include "tools/cli/command.h"
@@ -55,7 +57,7 @@ int run_plan(const Arguments& arguments) {
     }
   }
   const Plan plan = plan_files(paths, read_request(arguments), Cache(default_cache_folder()));
-  const std::string text = to_json(plan).pretty();
+  const std::string text = plan_text(plan);
   if (!output || *output == "-") {
     print(text);
     return 0;
@@ -78,7 +80,7 @@ int run_show(const Arguments& arguments) {
     values = plan.bind(shapes);
   }
   if (arguments.has("--json")) {
-    print((values ? bound_plan_json(plan, *values) : to_json(plan)).pretty());
+    print(values ? pretty(bound_plan_json(plan, *values)) : plan_text(plan));
   } else {
     print(plan_table(plan, values));
   }

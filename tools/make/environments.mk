@@ -1,26 +1,27 @@
 # Tests of one wheel in other environments, which are kept in build/environments.
 ENVIRONMENTS := build/environments
-# conda-forge's CPU builds are a tenth of the size of pip's, so they are used if possible.
+# With one of these, the older versions of PyTorch are tested on Python 3.12.
 CONDA ?= $(firstword $(foreach name,micromamba mamba conda,$(shell command -v $(name))))
 VERSIONS ?= 2.10 2.14
-PIPELINE_TESTS := $(wildcard tests/plugin/test_*.py)
+PIPELINE_TESTS ?= $(wildcard tests/plugin/test_*.py)
 WHEEL := build/wheel/preshape-*.whl
 
 .PHONY: wheel matrix trainers installs
 
+# auditwheel gives it the oldest manylinux tag that this machine's C and C++ libraries allow.
 wheel: .venv/ready
 	rm -rf build/wheel
-	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir build/wheel . \
-	  --config-settings build-dir=build/wheel-objects \
-	  --config-settings cmake.define.PRESHAPE_SOURCES_DIR="$(CURDIR)/build/sources"
+	$(BIN)/pip wheel $(IN_DEV) --wheel-dir build/wheel/untagged .
+	$(BIN)/auditwheel repair --exclude libtorch_cpu.so --wheel-dir build/wheel build/wheel/untagged/*
 
 $(ENVIRONMENTS)/torch-%/ready:
 ifeq ($(CONDA),)
-	$(PYTHON) -m venv $(@D) && $(@D)/bin/pip install --quiet "torch==$*.*"
+	$(PYTHON) -m venv $(@D)
 else
-	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge "pytorch-cpu=$*" pip
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.12 pip
 endif
-	$(@D)/bin/python -m pip install --quiet pytest pytest-timeout numpy transformers
+	$(@D)/bin/python -m pip install --quiet "torch==$*.*" \
+	  $(shell grep -E '^(numpy|pytest|transformers)' requirements-dev.txt)
 	touch $@
 
 $(ENVIRONMENTS)/trainer-%/ready:
@@ -30,15 +31,15 @@ $(ENVIRONMENTS)/trainer-%/ready:
 
 # $(call test_in,ENVIRONMENT,TESTS)
 test_in = $(1)/bin/python -m pip install --quiet --force-reinstall --no-deps $(WHEEL) && \
-  $(1)/bin/python -m pytest -q $(2)
+  $(1)/bin/python -m pytest -q -m "not stand_in" $(2)
 
-matrix: wheel install $(VERSIONS:%=$(ENVIRONMENTS)/torch-%/ready)
-	$(foreach version,$(VERSIONS),$(call test_in,$(ENVIRONMENTS)/torch-$(version),$(PIPELINE_TESTS)) &&) \
-	  $(BIN)/pytest -q $(PIPELINE_TESTS)
+matrix: wheel $(VERSIONS:%=$(ENVIRONMENTS)/torch-%/ready)
+	$(foreach version,$(VERSIONS),$(call test_in,$(ENVIRONMENTS)/torch-$(version),$(PIPELINE_TESTS)) &&) true
 
 trainers: wheel $(ENVIRONMENTS)/trainer-torchtitan/ready $(ENVIRONMENTS)/trainer-nemo-automodel/ready
 	$(call test_in,$(ENVIRONMENTS)/trainer-torchtitan,tests/trainers)
 	$(call test_in,$(ENVIRONMENTS)/trainer-nemo-automodel,tests/trainers)
 
-installs: .venv/ready
-	tests/installs
+installs: wheel $(ENVIRONMENTS)/torch-2.11/ready
+	$(ENVIRONMENTS)/torch-2.11/bin/python -m pip uninstall --quiet --yes preshape
+	tests/installs $(CURDIR)/$(ENVIRONMENTS)/torch-2.11

@@ -5,8 +5,8 @@ architectures: build
 	ALL_ARCHITECTURES=1 $(BIN)/pytest tests/shape_infer/rules/test_architectures.py tests/shape_infer/torchscript
 
 # The comparison with PyTorch's OpInfo samples, with its counts.
-differential: install
+differential: build
 	$(BIN)/python -m tests.shape_infer.rules.differential
 
-operators: install
-	$(BIN)/python tools/operators_page.py > docs/operators.md
+operators: build
+	$(BIN)/python -m tools.rules.operators_page > docs/operators.md

@@ -70,9 +70,9 @@ class Executor:
     def begin(self, mode: Mode) -> bool:
         """Returns whether preshape carries the step's tensors."""
         steps = [self._stage_step(stage, mode) for stage in self.stages.values()]
-        schedule = self.schedule
+        schedule, captured = self.schedule, self.recorder.clock.captured
         return self.machine.begin(
-            schedule._has_backward, schedule._n_microbatches, steps, self.perform
+            schedule._has_backward, schedule._n_microbatches, captured, steps, self.perform
         )
 
     def carry(self, patches: Patches) -> None:
@@ -125,6 +125,7 @@ class Executor:
         try:
             module = self.stages[index].submod
             key = self.states[index].key.take(module, self.schedule._has_backward)
+            key = key | {"parts": list(key["parts"].items())}
             return key if index else key | _embedding(module)
         except Exception as error:
             return {"obstacle": ascii(f"describing it raised {error!r}")[1:-1]}

@@ -176,9 +176,11 @@ class Machine:
             request += [len(shapes), *(word for shape in shapes for word in (len(shape), *shape))]
         call("machine_step", self._handle, request)
 
-    def begin(self, training: bool, count: int, stages: list[StageStep], perform: Perform) -> bool:
+    def begin(
+        self, training: bool, count: int, captured: bool, stages: list[StageStep], perform: Perform
+    ) -> bool:
         """Returns whether preshape carries the step's tensors."""
-        request = [_BEGIN, int(training), count, len(stages)]
+        request = [_BEGIN, int(training), count, int(captured), len(stages)]
         for stage in stages:
             request += (stage.index, stage.condition, stage.warmth, stage.dynamism)
             request += map(

@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
-from .._native import call
 from .._patches import Patches
 from .adapters.shape_exchange import CARRIED
+from .clock import Clock
 from .machine import Machine
 from .topology import group_of
 
@@ -22,10 +21,9 @@ _COMPUTE = ("forward_one_chunk", "backward_one_chunk", "backward_weight_one_chun
 
 
 class Recorder:
-    """With no folder it never waits for a device."""
-
     def __init__(self, folder: str) -> None:
         self.own_seconds = 0.0
+        self.clock = Clock(folder)
         self._folder = folder
         self._stages: list[Any] = []
         self._steps, self._training, self._start = 0, True, 0.0
@@ -38,11 +36,13 @@ class Recorder:
         self._stages, self._training, self.own_seconds = stages, training, 0.0
         self._steps += 1
         self._spans, self._counts = [], dict.fromkeys(self._counts, 0)
-        self._start, self._graphs = self._now(), _compiled_graphs()
+        self.clock.start_step(stages[0].device, first=self._steps == 1)
+        self._start, self._graphs = self.clock.now(), _compiled_graphs()
         try:
             yield
         finally:
             self._stages = []
+            self.clock.stop()
 
     def report(self, machine: Machine | None) -> None:
         """The machine adds what it knows. Without one, the step was stock PyTorch's."""
@@ -53,17 +53,14 @@ class Recorder:
             "mode": "stock",
             "cache": "none",
             "start": self._start,
-            "seconds": self._now() - self._start,
+            "seconds": self.clock.now() - self._start,
             "own_seconds": self.own_seconds,
             "traces": 0,
             "compiles": max(_compiled_graphs() - self._graphs, 0),
             "spans": self._spans,
             **self._counts,
         }
-        if machine is not None:
-            machine.ask("report", record)
-        elif self._folder:
-            call("report", self._folder, json.dumps(record))
+        self.clock.end_step(json.loads(machine.ask("complete", record)) if machine else record)
 
     def time_compute(self, patches: Patches) -> None:
         # Waiting for the device after each microbatch would slow the steady steps.
@@ -92,9 +89,9 @@ class Recorder:
 
     @contextmanager
     def span(self, phase: str) -> Iterator[None]:
-        start = self._now()
+        start = self.clock.now()
         yield
-        self._spans.append({"phase": phase, "start": start, "seconds": self._now() - start})
+        self._spans.append({"phase": phase, "start": start, "seconds": self.clock.now() - start})
 
     @contextmanager
     def counting(self, forwards: bool) -> Iterator[None]:
@@ -123,13 +120,6 @@ class Recorder:
                     if hasattr(stage, name):
                         patches.set(stage, name, _after(getattr(stage, name), count_forward))
             yield
-
-    def _now(self) -> float:
-        if self._folder and self._stages:
-            device = torch.device(self._stages[0].device)
-            if device.type not in ("cpu", "meta"):
-                torch.accelerator.current_stream(device).synchronize()
-        return time.time()
 
 
 def _compiled_graphs() -> int:

@@ -116,6 +116,36 @@ def test_an_archive_over_4_gb(archive, tmp_path):
     assert preshape.plan(path, SPLIT) == preshape.plan(archive, SPLIT)
 
 
+def zipped_again(archive, path, rename, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(archive) as source, zipfile.ZipFile(path, "a", method) as target:
+        for name in source.namelist():
+            target.writestr(rename(name.partition("/")[2]), source.read(name))
+    return path
+
+
+@pytest.mark.parametrize(
+    "rename", [str, "home/me/model/{}".format, lambda name: "model\\" + name.replace("/", "\\")]
+)
+def test_an_archive_zipped_again_at_another_depth(archive, tmp_path, rename):
+    path = zipped_again(archive, tmp_path / "again.pt2", rename)
+    with zipfile.ZipFile(path, "a") as target:
+        target.writestr("__MACOSX/model/._archive_format", b"")
+    assert preshape.plan(path, SPLIT) == preshape.plan(archive, SPLIT)
+
+
+def test_a_zip_file_that_cannot_be_read_says_why(archive, tmp_path):
+    with zipfile.ZipFile(tmp_path / "around.zip", "w") as around:
+        around.write(archive, "model.pt2")
+    zipped_again(archive, tmp_path / "two.zip", "a/{}".format)
+    for path, message in [
+        (zipped_again(archive, tmp_path / "two.zip", "b/{}".format), "several archives"),
+        (zipped_again(archive, tmp_path / "lzma.pt2", str, zipfile.ZIP_LZMA), "zip method 14"),
+        (tmp_path / "around.zip", "a zip file around model.pt2; unpack that first"),
+    ]:
+        with pytest.raises(preshape.Error, match=message):
+            preshape.plan(path, SPLIT)
+
+
 def test_stages_that_are_already_split(tmp_path):
     class Second(nn.Module):
         def forward(self, input, mask):

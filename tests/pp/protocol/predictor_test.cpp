@@ -4,6 +4,7 @@
 
 #include "pp/protocol/shelf.h"
 #include "pp/protocol/wire.h"
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 #include "tests/errors.h"
 

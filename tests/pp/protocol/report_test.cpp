@@ -39,7 +39,7 @@ TEST_F(ReportTest, RecordsComeBackByRankAndThenAsWritten) {
   const std::vector<StepRecord> records = read_reports(folder);
   ASSERT_EQ(records.size(), 3);
   EXPECT_EQ(records[1].step, 2);
-  EXPECT_EQ(to_json(records[2]).dump(), to_json(full).dump());
+  EXPECT_EQ(record_text(records[2]), record_text(full));
 }
 
 TEST_F(ReportTest, SkipsAnUnfinishedLineAndRefusesANewerOne) {

@@ -4,6 +4,7 @@
 #include <random>
 #include <stdexcept>
 
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 #include "tests/pp/protocol/schedules.h"
 
@@ -189,19 +190,18 @@ class Job {
     Forecaster& stage = rank.machine->stage(request.stage);
     const std::optional<int64_t> added = model.trace(request.stage);
     if (!added) return stage.trace_failed("it branches", false);
-    Json::Array inputs;
-    for (const BoundTensor& each : request.call.tensors)
-      inputs.push_back(Json::array_of(each.shape));
+    Json inputs;
+    for (const BoundTensor& each : request.call.tensors) inputs.push_back(each.shape);
     const bool symbolic = !request.symbolic[0].empty();
-    if (symbolic) inputs[0] = Json::Array{"n"};
+    if (symbolic) inputs[0] = Json::array({"n"});
     BoundTensor output =
         vector_of(request.call.tensors[0].shape[0] + *added, batches_[rank.step].training);
-    Json type = to_json(output);
-    if (symbolic) type.set("shape", Json::Array{cat("n + ", *added)});
-    stage.traced(Json::parse(R"({"ranges":{"n":[2,null]},"conditions":[]})")
-                     .set("effects", "")
-                     .set("inputs", inputs)
-                     .set("outputs", Json::Array{type}));
+    Json type = output;
+    if (symbolic) type["shape"][0] = cat("n + ", *added);
+    Json findings = parse_json(R"({"ranges":{"n":[2,null]},"conditions":[],"effects":""})");
+    findings["inputs"] = inputs;
+    findings["outputs"].push_back(type);
+    stage.traced(findings);
   }
 
   bool reach(Rank& rank, Goal goal, const Hop& hop = {}) {

@@ -82,8 +82,8 @@ TEST_P(EverySchedule, WrongPredictionsAndDelaysCauseNoDeadlockAndNoWrongTransfer
       sum.parcels += totals.parcels;
       sum.paddings += totals.paddings;
       job.catch_up();
-      EXPECT_EQ(to_json(job.machine(0).checkpoint()).dump(),
-                to_json(job.machine(ranks - 1).checkpoint()).dump());
+      EXPECT_EQ(checkpoint_text(job.machine(0).checkpoint()),
+                checkpoint_text(job.machine(ranks - 1).checkpoint()));
     }
   }
   EXPECT_THAT((std::array{sum.headers, sum.parcels, sum.paddings}), Each(::testing::Gt(50)));
@@ -214,21 +214,23 @@ TEST_F(StepMachineTest, AGivenPlanNeedsNoNotesAndIsGuarded) {
 }
 
 Json frozen(const char* name) {
-  return Json::parse(read_file(cat(PRESHAPE_TESTS_DIR "/pp/protocol/", name), 1U << 20U));
+  return parse_json(read_file(cat(PRESHAPE_TESTS_DIR "/pp/protocol/", name), 1U << 20U));
 }
 
 TEST_F(StepMachineTest, ReadsEveryVersionOfTheCheckpointAndRefusesANewerOne) {
   for (const char* name : {"checkpoint_v1.json", "checkpoint_v2.json"}) {
     Job job("GPipe", 2, fresh());
     job.model = {[](const Hop&, int64_t length) { return Signature{vector_of(2 * length)}; }};
-    job.machine(0).restore(checkpoint_from_json(frozen(name)));
+    job.machine(0).restore(parse_checkpoint(one_line(frozen(name))));
     const Totals totals = job.run(steps({11}));
     EXPECT_EQ(totals.traces + totals.headers + totals.corrections, 0) << name;
   }
-  EXPECT_EQ(to_json(checkpoint_from_json(frozen("checkpoint_v2.json"))).dump(),
-            frozen("checkpoint_v2.json").dump());
-  EXPECT_ERROR(checkpoint_from_json(frozen("checkpoint_v2.json").set("version", 3)),
-               "format version 3");
+  Json newest = frozen("checkpoint_v2.json");
+  EXPECT_EQ(checkpoint_text(parse_checkpoint(one_line(newest))), one_line(newest));
+  newest["entries"][0]["seen"] = 7;
+  EXPECT_ERROR(parse_checkpoint(one_line(newest)), "must be array");
+  newest["version"] = 3;
+  EXPECT_ERROR(parse_checkpoint(one_line(newest)), "format version 3");
 }
 
 }  // namespace

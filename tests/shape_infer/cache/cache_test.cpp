@@ -39,7 +39,8 @@ class CacheTest : public ::testing::Test {
 TEST_F(CacheTest, FindsWhatWasStoredWhateverTheOrderOfParts) {
   EXPECT_FALSE(cache.find(key_of(1)));
   cache.store(key_of(1), "one");
-  EXPECT_EQ(cache.reload({"stage 0", {{"width", "1"}, {"code", "same"}}})->string(), "one");
+  EXPECT_EQ(cache.reload({"stage 0", {{"width", "1"}, {"code", "same"}}})->get<std::string>(),
+            "one");
   EXPECT_FALSE(cache.find(key_of(2)));
   EXPECT_FALSE(cache.find(key_of(1, "stage 1")));
 }
@@ -70,7 +71,7 @@ TEST_F(CacheTest, EveryTruncationAndAlterationIsAMissAndIsReplaced) {
     EXPECT_FALSE(cache.reload(key_of(1))) << "altered at " << i;
   }
   cache.store(key_of(1), "again");
-  EXPECT_EQ(cache.reload(key_of(1))->string(), "again");
+  EXPECT_EQ(cache.reload(key_of(1))->get<std::string>(), "again");
 }
 
 TEST_F(CacheTest, AnEntryUnderAnotherNameIsAMiss) {
@@ -119,7 +120,7 @@ TEST_F(CacheTest, AnUnusableFolderCostsOneWarningAndKeepsTheMemo) {
   const std::string warnings = ::testing::internal::GetCapturedStderr();
   EXPECT_THAT(warnings, ::testing::HasSubstr("the cache cannot be updated"));
   EXPECT_EQ(std::ranges::count(warnings, '\n'), 1);
-  EXPECT_EQ(cache.find(key_of(2))->integer(), 2);
+  EXPECT_EQ(cache.find(key_of(2))->get<int64_t>(), 2);
 }
 
 struct Tally {
@@ -137,7 +138,7 @@ struct Tally {
   for (int turn = 0; turn < 40; ++turn) {
     const int number = static_cast<int>(random() % 8);
     if (const auto found = cache.reload(key_of(number))) {
-      ++(found->string() == value_of(number) ? tally.hits : tally.wrong);
+      ++(found->get<std::string>() == value_of(number) ? tally.hits : tally.wrong);
     }
     if (doomed && turn == 20) {
       std::signal(SIGXFSZ, [](int) { std::raise(SIGKILL); });

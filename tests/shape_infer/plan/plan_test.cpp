@@ -1,7 +1,9 @@
 #include "shape_infer/plan/plan.h"
 
+#include "shape_infer/plan/json.h"
 #include "shape_infer/plan/show.h"
 #include "shape_infer/support/files.h"
+#include "shape_infer/support/json.h"
 #include "tests/errors.h"
 
 namespace preshape {
@@ -15,7 +17,7 @@ const std::filesystem::path kFrozen = PRESHAPE_TESTS_DIR "/shape_infer/plan/vers
 
 Plan edited(const std::string& from, const std::string& to) {
   std::string text = read_file(kFrozen, 1U << 20U);
-  return plan_from_json(Json::parse(text.replace(text.find(from), from.size(), to)));
+  return parse_plan(text.replace(text.find(from), from.size(), to));
 }
 
 TEST(Plan, OpensVersion1) {
@@ -29,13 +31,13 @@ TEST(Plan, OpensVersion1) {
       plan.evaluate(1, values),
       ElementsAre(BoundTensor{
           "sharded", {600, 64}, DType::kFloat32, true, true, Sharding{{"tp"}, {2}, {"shard(1)"}}}));
-  EXPECT_EQ(to_json(plan).dump(), Json::parse(read_file(kFrozen, 1U << 20U)).dump());
+  EXPECT_EQ(one_line(plan), one_line(parse_json(read_file(kFrozen, 1U << 20U))));
 }
 
 TEST(Plan, NeedsFewFieldsWhenWrittenByHand) {
-  const Plan plan = plan_from_json(Json::parse(R"({"format": "preshape-plan", "version": 1,
+  const Plan plan = parse_plan(R"({"format": "preshape-plan", "version": 1,
       "inputs": [{"shape": [2.0], "dtype": "int64"}],
-      "boundaries": [[{"shape": [2, "4*4"], "dtype": "float16", "requires_grad": true}]]})"));
+      "boundaries": [[{"shape": [2, "4*4"], "dtype": "float16", "requires_grad": true}]]})");
   EXPECT_EQ(plan.stages.size(), 2);
   EXPECT_THAT(plan.evaluate(0, plan.bind({{2}})),
               ElementsAre(BoundTensor{"", {2, 16}, DType::kFloat16, true, true}));
@@ -73,6 +75,8 @@ TEST(Plan, RefusesANewerVersionBeforeItsFields) {
 TEST(Plan, NamesTheFieldThatIsWrong) {
   EXPECT_ERROR(edited("preshape-plan", "other"), "not a plan");
   EXPECT_ERROR(edited("64]", "-64]"), "boundaries[0][0].shape[2]: -64 is negative");
+  EXPECT_ERROR(edited("[0, 2]", "7"), "tied[0].stages: expected a list, but found 7");
+  EXPECT_ERROR(edited("\"version\": 1,", "\"version\": 1"), "at line 4,");
   EXPECT_ERROR(edited("64]", "64.5]"), "shape[2]: expected an integer");
   EXPECT_ERROR(edited("2*batch*half", "2*batch*"), "boundaries[1][0].shape[0]: cannot read");
   EXPECT_ERROR(edited("2*batch*half", "seq"), "seq is not among the plan's symbols");

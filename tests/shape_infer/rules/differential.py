@@ -12,11 +12,11 @@ from contextlib import nullcontext, suppress
 from itertools import islice
 
 import torch
-from preshape._native import call
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.shape_infer.rules.runs import agrees, observe, short
+from tools.rules.ops import call
 
 DTYPES = [
     torch.bool,

@@ -3,7 +3,8 @@
 import json
 
 import torch
-from preshape._native import call
+
+from tools.rules.ops import call
 
 
 def short(value):

@@ -4,12 +4,12 @@ import json
 
 import pytest
 import torch
-from preshape._native import call
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from tests.shape_infer.rules import differential
 from tests.shape_infer.rules.runs import agrees, observe
+from tools.rules.ops import call
 
 aten = torch.ops.aten
 

@@ -2,9 +2,9 @@ import json
 from pathlib import Path
 
 import torch
-from preshape._native import call
 
-from tools.operators_page import page
+from tools.rules.operators_page import page
+from tools.rules.ops import call
 
 
 def test_the_operator_page_is_current():

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::cli {
@@ -12,34 +13,29 @@ using Table = std::vector<std::vector<std::string>>;
 Json spread_json(const std::vector<double>& values) {
   const std::optional<Spread> spread = spread_of(values);
   if (!spread) return {};
-  return Json::Object{{"median", spread->median},
-                      {"min", spread->min},
-                      {"max", spread->max},
-                      {"runs", Json::array_of(values)}};
+  return {{"median", spread->median}, {"min", spread->min}, {"max", spread->max}, {"runs", values}};
 }
 
 Json ranks_json(const Run& run, const std::vector<std::string>& names) {
-  Json::Array ranks;
+  Json ranks = Json::array();
   for (const StepRecord& step : run.first) {
-    Json phases = Json::Object();
-    for (const std::string& name : names) phases.set(name, 0.0);
+    Json phases = Json::object();
+    for (const std::string& name : names) phases[name] = 0.0;
     for (const Span& span : phases_of(run, step)) {
-      phases.set(span.phase, phases.at(span.phase).number() + span.seconds);
+      phases[span.phase] = phases.at(span.phase).get<double>() + span.seconds;
     }
-    ranks.emplace_back(Json::Object{{"rank", step.rank},
-                                    {"mode", mode_name(step.mode)},
-                                    {"cache", outcome_name(step.cache)},
-                                    {"phases", phases}});
+    ranks.push_back({{"rank", step.rank},
+                     {"mode", mode_name(step.mode)},
+                     {"cache", outcome_name(step.cache)},
+                     {"phases", phases}});
   }
   return ranks;
 }
 
 Json compiled_json(const Run& run) {
-  Json::Array steps;
+  Json steps = Json::array();
   for (const CompiledStep& each : run.compiled) {
-    steps.emplace_back(Json::Object{{"step", each.step},
-                                    {"seconds", each.seconds},
-                                    {"compiles", Json::array_of(each.compiles)}});
+    steps.push_back({{"step", each.step}, {"seconds", each.seconds}, {"compiles", each.compiles}});
   }
   return steps;
 }
@@ -63,26 +59,25 @@ Json series_json(const Series& series, const Series& off, const std::vector<std:
       steady_speedup.push_back(*peer.steady_seconds / *run.steady_seconds);
     }
   }
-  return Json::Object{
-      {"first_step_seconds", spread_json(first)},
-      {"steady_step_seconds", spread_json(steady)},
-      {"warmup_messages", spread_json(messages)},
-      {"first_step_speedup", spread_json(first_speedup)},
-      {"steady_step_speedup", spread_json(steady_speedup)},
-      {"startup_seconds", spread_json(startup)},
-      {"compiles", spread_json(compiles)},
-      {"compiled_steps", series.runs.empty() ? Json::Array() : compiled_json(series.typical())},
-      {"headers", spread_json(headers)},
-      {"corrections", spread_json(corrections)},
-      {"cache", series.runs.empty() ? Json() : outcome_name(series.typical().cache)},
-      {"ranks", series.runs.empty() ? Json::Array() : ranks_json(series.typical(), names)}};
+  return {{"first_step_seconds", spread_json(first)},
+          {"steady_step_seconds", spread_json(steady)},
+          {"warmup_messages", spread_json(messages)},
+          {"first_step_speedup", spread_json(first_speedup)},
+          {"steady_step_speedup", spread_json(steady_speedup)},
+          {"startup_seconds", spread_json(startup)},
+          {"compiles", spread_json(compiles)},
+          {"compiled_steps", series.runs.empty() ? Json::array() : compiled_json(series.typical())},
+          {"headers", spread_json(headers)},
+          {"corrections", spread_json(corrections)},
+          {"cache", series.runs.empty() ? Json() : Json(outcome_name(series.typical().cache))},
+          {"ranks", series.runs.empty() ? Json::array() : ranks_json(series.typical(), names)}};
 }
 
 std::string spread_text(const Json& spread, std::string (*text)(double)) {
   if (spread.is_null()) return "-";
-  const std::string median = text(spread.at("median").number());
-  const std::string min = text(spread.at("min").number());
-  const std::string max = text(spread.at("max").number());
+  const std::string median = text(spread.at("median").get<double>());
+  const std::string min = text(spread.at("min").get<double>());
+  const std::string max = text(spread.at("max").get<double>());
   return min == max ? median : cat(median, " (", min, " to ", max, ')');
 }
 
@@ -124,7 +119,7 @@ Table settings_table(const Json& summary, const Comparison& comparison) {
   table.push_back({"cache"});
   for (const Series& series : comparison) {
     const Json& cache = summary.at(series.name).at("cache");
-    table.back().push_back(cache.is_null() ? "-" : cache.string());
+    table.back().push_back(cache.is_null() ? "-" : cache.get<std::string>());
   }
   return table;
 }
@@ -133,10 +128,11 @@ Table phases_table(const Json& summary, const Comparison& comparison) {
   Table table = {{"", "rank"}};
   for (const std::string& name : phase_names(comparison)) table[0].push_back(printable(name));
   for (const Series& series : comparison) {
-    for (const Json& rank : summary.at(series.name).at("ranks").array()) {
-      table.push_back({series.name, cat(rank.at("rank").integer())});
-      for (const auto& [name, seconds] : rank.at("phases").object()) {
-        table.back().push_back(seconds.number() > 0 ? duration_text(seconds.number()) : "-");
+    for (const Json& rank : summary.at(series.name).at("ranks")) {
+      table.push_back({series.name, cat(rank.at("rank").get<int64_t>())});
+      for (const auto& [name, seconds] : rank.at("phases").items()) {
+        table.back().push_back(seconds.get<double>() > 0 ? duration_text(seconds.get<double>())
+                                                         : "-");
       }
     }
   }
@@ -156,19 +152,25 @@ std::string compiled_text(const Comparison& comparison) {
                            : "\nThe steps that compiled, in the median run\n\n" + aligned(table);
 }
 
-}  // namespace
-
-Json summary_json(const Comparison& comparison) {
+Json figures(const Comparison& comparison) {
   const std::vector<std::string> names = phase_names(comparison);
-  Json summary = Json::Object{{"runs", comparison[1].runs.size()}};
+  Json summary = {{"runs", comparison[1].runs.size()}};
   for (const Series& series : comparison) {
-    summary.set(series.name, series_json(series, comparison[0], names));
+    summary[series.name] = series_json(series, comparison[0], names);
   }
   return summary;
 }
 
+}  // namespace
+
+std::string summary_json(const Comparison& comparison, const std::vector<std::string>& warnings) {
+  Json summary = figures(comparison);
+  summary["warnings"] = warnings;
+  return pretty(summary);
+}
+
 std::string summary_text(const Comparison& comparison) {
-  const Json summary = summary_json(comparison);
+  const Json summary = figures(comparison);
   const size_t runs = comparison[1].runs.size();
   return cat(runs == 1 ? "One run of each" : cat("Median (range) of ", runs, " runs"),
              "; a speed-up is against the run of off beside it\n\n",

@@ -7,7 +7,7 @@
 namespace preshape::cli {
 
 /// The figures that `preshape time --json` prints. docs/timing.md names the fields.
-Json summary_json(const Comparison& comparison);
+std::string summary_json(const Comparison& comparison, const std::vector<std::string>& warnings);
 
 /// The same figures as tables: the settings side by side, the first step, and the steps that
 /// compiled.

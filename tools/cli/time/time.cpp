@@ -160,13 +160,11 @@ int run(const Arguments& arguments) {
         cat("stock PyTorch cannot run this trainer: with preshape off it ", stock_failure));
   }
   const std::string text =
-      arguments.has("--json")
-          ? summary_json(comparison).set("warnings", Json::array_of(notes)).pretty()
-          : '\n' + summary_text(comparison);
+      arguments.has("--json") ? summary_json(comparison, notes) : '\n' + summary_text(comparison);
   std::fputs(text.c_str(), stdout);
   std::fflush(stdout);
   for (const std::string& note : notes) tell(cat("preshape: warning: ", note, '\n'));
-  if (trace) write_file(*trace, perfetto_trace(comparison).dump() + '\n');
+  if (trace) write_file(*trace, perfetto_trace(comparison));
   if (svg) write_file(*svg, svg_timeline(comparison));
   return 0;
 }

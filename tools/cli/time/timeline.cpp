@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::cli {
@@ -86,8 +87,8 @@ std::string legend(double y, const std::vector<std::string>& phases) {
 
 }  // namespace
 
-Json perfetto_trace(const Comparison& comparison) {
-  Json::Array events;
+std::string perfetto_trace(const Comparison& comparison) {
+  Json events = Json::array();
   int64_t process = 0;
   for (const Series& series : comparison) {
     if (series.runs.empty()) continue;
@@ -95,21 +96,20 @@ Json perfetto_trace(const Comparison& comparison) {
     const Run& run = series.typical();
     const auto add = [&](const char* kind, const std::string& name, int64_t rank) -> Json& {
       // Perfetto wants thread ids that are not 0 and that no two processes share.
-      return events.emplace_back(Json::Object{
+      return events.emplace_back(Json{
           {"ph", kind}, {"name", name}, {"pid", process}, {"tid", (process * 1'000'000) + rank}});
     };
-    add("M", "process_name", 0).set("args", Json::Object{{"name", series.title}});
+    add("M", "process_name", 0)["args"]["name"] = series.title;
     for (const StepRecord& step : run.first) {
-      add("M", "thread_name", step.rank)
-          .set("args", Json::Object{{"name", cat("rank ", step.rank)}});
+      add("M", "thread_name", step.rank)["args"]["name"] = cat("rank ", step.rank);
       for (const Span& span : phases_of(run, step)) {
         const int64_t start = std::llround(span.start * 1e6);
         const int64_t end = std::llround((span.start + span.seconds) * 1e6);
-        add("X", span.phase, step.rank).set("ts", start).set("dur", end - start);
+        add("X", span.phase, step.rank).update({{"ts", start}, {"dur", end - start}});
       }
     }
   }
-  return Json::Object{{"displayTimeUnit", "ms"}, {"traceEvents", std::move(events)}};
+  return one_line({{"displayTimeUnit", "ms"}, {"traceEvents", std::move(events)}}) + '\n';
 }
 
 std::string svg_timeline(const Comparison& comparison) {

@@ -1,20 +1,11 @@
 #pragma once
 
-#include <torch/csrc/stable/library.h>
-
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
 
 #include "shape_infer/support/error.h"
-
-/// Defines torch.ops.preshape.<function> with the given arguments and results.
-#define PRESHAPE_OP(function, signature)                                                 \
-  STABLE_TORCH_LIBRARY_FRAGMENT(preshape, library) { library.def(#function signature); } \
-  STABLE_TORCH_LIBRARY_IMPL(preshape, CompositeExplicitAutograd, library) {              \
-    library.impl(#function, TORCH_BOX(&(function)));                                     \
-  }
 
 namespace preshape::ops {
 

@@ -6,12 +6,12 @@ import json
 import textwrap
 from collections import defaultdict
 
-from preshape._native import call
+from tools.rules.ops import call
 
 INTRODUCTION = """\
 # Operators
 
-<!-- Written by `make operators`, from tools/operators_page.py and the registry. -->
+<!-- Written by `make operators`, from tools/rules/operators_page.py and the registry. -->
 
 A rule gives an operator's shapes, dtypes and `requires_grad` from its arguments. An operator with
 no rule, or a call that its rule does not cover, takes the type that the tracer recorded. Failing

@@ -5,9 +5,10 @@
 #include <string>
 #include <utility>
 
-#include "plugin/ops/library.h"
+#include "plugin/ops/operator.h"
 #include "shape_infer/pt2/reader.h"
 #include "shape_infer/rules/call.h"
+#include "shape_infer/support/error.h"
 #include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
@@ -30,9 +31,9 @@ Json evaluate(const Expr& given, const Facts& facts, const Bindings& values) {
 /// A tensor is its shape, dtype and requires_grad.
 Json evaluate(const Type& type, const Facts& facts, const Bindings& values) {
   if (const auto* tensor = std::get_if<TensorType>(&type)) {
-    Json::Array shape;
+    Json shape = Json::array();
     for (const Expr& size : tensor->shape) shape.push_back(evaluate(size, facts, values));
-    return Json::Array{shape, dtype_name(tensor->dtype), tensor->requires_grad};
+    return Json::array({shape, dtype_name(tensor->dtype), tensor->requires_grad});
   }
   if (const auto* integer = std::get_if<Expr>(&type)) return evaluate(*integer, facts, values);
   return std::holds_alternative<Unknown>(type) ? Json("unknown") : Json();
@@ -43,7 +44,7 @@ std::optional<Json> broken_condition(const Inference& inference, const Bindings&
     std::set<std::string> symbols;
     condition.collect_symbols(symbols);
     if (all_bound(symbols, values) && !condition.evaluate(values)) {
-      return Json().set("outside", condition.str());
+      return Json{{"outside", condition.str()}};
     }
   }
   return std::nullopt;
@@ -52,34 +53,35 @@ std::optional<Json> broken_condition(const Inference& inference, const Bindings&
 /// A model of one call, whose tensor arguments are its inputs.
 class OneCall {
  public:
-  explicit OneCall(const Json& request) : growth_(request.at("growth").integer()) {
-    Node node{.target = request.at("target").string()};
-    for (const auto& [name, value] : request.at("arguments").object()) {
+  explicit OneCall(const Json& request) : growth_(request.at("growth").get<int64_t>()) {
+    Node node{.target = request.at("target").get<std::string>()};
+    for (const auto& [name, value] : request.at("arguments").items()) {
       node.arguments.push_back({name, argument(value)});
     }
-    for (int64_t i = request.at("results").integer(); i > 0; --i) {
+    for (int64_t i = request.at("results").get<int64_t>(); i > 0; --i) {
       node.outputs.push_back(define(Unknown{}));
     }
     model_.graph.nodes.push_back(std::move(node));
-    if (!request.at("grad_enabled").boolean()) {
+    if (!request.at("grad_enabled").get<bool>()) {
       nest("higher_order.wrap_with_set_grad_enabled", {{"", {false}}});
     }
     if (const Json& lower = request.at("autocast"); !lower.is_null()) {
-      nest("higher_order.wrap_with_autocast", {{"", {lower.at("device").string()}},
-                                               {"", {parse_dtype(lower.at("dtype").string())}},
-                                               {"", {true}},
-                                               {"", {true}}});
+      nest("higher_order.wrap_with_autocast",
+           {{"", {lower.at("device").get<std::string>()}},
+            {"", {parse_dtype(lower.at("dtype").get<std::string>())}},
+            {"", {true}},
+            {"", {true}}});
     }
   }
 
   Json results() const {
     const Inference inference = infer(model_, {.rules_only = true});
     if (const auto broken = broken_condition(inference, grown_)) return *broken;
-    Json::Array types;
+    Json types = Json::array();
     for (const ValueId output : model_.graph.nodes[0].outputs) {
       types.push_back(evaluate(inference.types[output.index], inference.facts, grown_));
     }
-    return Json::Object{{"results", types}};
+    return {{"results", types}};
   }
 
  private:
@@ -98,22 +100,24 @@ class OneCall {
 
   Argument argument(const Json& json) {
     if (json.is_null()) return {};
-    if (json.is_integer()) return {json.integer()};
-    if (json.is_string()) return {json.string()};
+    if (json.is_number_integer()) return {json.get<int64_t>()};
+    if (json.is_string()) return {json.get<std::string>()};
     if (json.is_array()) {
       Argument::List items;
-      for (const Json& item : json.array()) items.push_back(argument(item));
+      for (const Json& item : json) items.push_back(argument(item));
       return {std::move(items)};
     }
-    if (!json.is_object()) return {json.boolean()};
-    if (const Json* text = json.find("float"))
-      return {std::strtod(text->string().c_str(), nullptr)};
-    if (json.find("complex") != nullptr) return {std::complex<double>()};
-    if (json.find("dtype") == nullptr) return {Device{json.at("device").string()}};
-    const DType dtype = parse_dtype(json.at("dtype").string());
-    if (json.find("shape") == nullptr) return {dtype};
-    TensorType tensor{{}, dtype, json.at("requires_grad").boolean(), json.at("device").string()};
-    for (const int64_t traced : json.at("shape").integers()) tensor.shape.push_back(size(traced));
+    if (!json.is_object()) return {json.get<bool>()};
+    if (json.contains("float"))
+      return {std::strtod(json.at("float").get<std::string>().c_str(), nullptr)};
+    if (json.contains("complex")) return {std::complex<double>()};
+    if (!json.contains("dtype")) return {Device{json.at("device").get<std::string>()}};
+    const DType dtype = parse_dtype(json.at("dtype").get<std::string>());
+    if (!json.contains("shape")) return {dtype};
+    TensorType tensor{
+        {}, dtype, json.at("requires_grad").get<bool>(), json.at("device").get<std::string>()};
+    for (const int64_t traced : json.at("shape").get<std::vector<int64_t>>())
+      tensor.shape.push_back(size(traced));
     model_.graph.inputs.push_back(define(std::move(tensor)));
     return {model_.graph.inputs.back()};
   }
@@ -136,13 +140,13 @@ class OneCall {
 /// Infers one call by its rule alone. If the request's "growth" is not 0, sizes from 2 on are
 /// symbols, and the results are those for sizes that much larger.
 std::string infer_call(const std::string& request) {
-  const Json json = Json::parse(request);
+  const Json json = parse_json(request);
   try {
-    return OneCall(json).results().dump();
+    return one_line(OneCall(json).results());
   } catch (const rules::Refusal& error) {
-    return Json().set("refused", error.what()).dump();
+    return one_line({{"refused", error.what()}});
   } catch (const Error& error) {
-    return Json().set("rejected", error.what()).dump();
+    return one_line({{"rejected", error.what()}});
   }
 }
 
@@ -162,22 +166,22 @@ std::string infer_values(const std::string& path, const std::vector<int64_t>& si
       ++next;
     }
   }
-  if (const auto broken = broken_condition(inference, values)) return broken->dump();
-  Json::Object types;
+  if (const auto broken = broken_condition(inference, values)) return one_line(*broken);
+  Json::object_t types;
   for (size_t i = 0; i < inference.types.size(); ++i) {
     types.emplace_back(model.graph.values[i].name,
                        evaluate(inference.types[i], inference.facts, values));
   }
-  return Json().set("values", std::move(types)).dump();
+  return one_line({{"values", std::move(types)}});
 }
 
 /// The family of each operator that has a rule.
 std::string operators() {
-  Json::Object families;
+  Json::object_t families;
   for (const auto& [name, entry] : rules::Registry::instance().operators()) {
     families.emplace_back(name, entry.family);
   }
-  return Json(std::move(families)).dump();
+  return one_line(families);
 }
 
 }  // namespace

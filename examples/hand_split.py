@@ -10,6 +10,7 @@ PRESHAPE=1 torchrun --nproc-per-node 2 examples/hand_split.py --compile \\
 from __future__ import annotations
 
 import argparse
+import inspect
 import itertools
 import os
 from collections.abc import Callable, Iterator
@@ -72,6 +73,11 @@ def microbatches(
         yield tokens[:, :-1].clamp(min=0), tokens[:, 1:]
 
 
+def joined(parts: list[torch.Tensor], padding: int) -> torch.Tensor:
+    rows = [row for part in parts for row in part]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=padding)
+
+
 def next_token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(
         logits.flatten(0, 1), targets.flatten(), ignore_index=IGNORED
@@ -93,12 +99,19 @@ def train(args: argparse.Namespace, device: torch.device) -> Iterator[tuple[floa
     for _ in range(args.steps):
         batch = [next(source) for _ in range(args.microbatches or ranks)]
         losses: list[torch.Tensor] = []
-        schedule.step(
-            arg_mbs=[(tokens.to(device),) for tokens, _ in batch] if stage.is_first else None,
-            target_mbs=[targets.to(device) for _, targets in batch] if stage.is_last else None,
-            losses=losses,
-            return_outputs=False,
+        inputs, expected = (
+            [part.to(device) for part in parts] for parts in zip(*batch, strict=True)
         )
+        if "arg_mbs" in inspect.signature(schedule.step).parameters:
+            schedule.step(
+                arg_mbs=[(tokens,) for tokens in inputs] if stage.is_first else None,
+                target_mbs=expected if stage.is_last else None,
+                losses=losses,
+                return_outputs=False,
+            )
+        else:  # An older PyTorch splits one batch itself, so a step has one length.
+            first = [joined(inputs, 0)] if stage.is_first else []
+            schedule.step(*first, target=joined(expected, IGNORED), losses=losses)
         optimizer.step()
         optimizer.zero_grad()
         count = sum(int((targets != IGNORED).sum()) for _, targets in batch)

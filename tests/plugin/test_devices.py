@@ -103,7 +103,9 @@ def test_a_compiled_stage_stops_compiling_while_lengths_change(backend, tmp_path
 def capture(device, function):
     """Returns what replays it. Off a GPU nothing can, so the function just runs."""
     if device.type == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        # NCCL's watchdog asks about events on a thread of its own.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             function()
         return graph.replay
     with stand_in.capture() if device.type == stand_in.NAME else torch.enable_grad():
@@ -118,6 +120,8 @@ def trimmed(layer, x):
 def in_a_graph(kept=5, capturing=(0, 1)):
     preshape.enable()
     device = own_device()
+    if device.type == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # The default one cannot be captured.
     trainer = Trainer([Layer(trimmed, kept=5), Layer()], device=device)
     inputs, target = data().to(device), torch.randn(8).to(device)
     expected = [trainer.step(inputs, target=target) for _ in range(2)][-1]

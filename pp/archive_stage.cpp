@@ -3,11 +3,16 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 #include "pp/replay/program.h"
+#include "shape_infer/cut/flow.h"
 #include "shape_infer/cut/partition.h"
+#include "shape_infer/modules/modes.h"
 #include "shape_infer/pt2/reader.h"
 #include "shape_infer/support/error.h"
+#include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape::pp {
@@ -70,15 +75,6 @@ Weights read_weights(const Archive& archive, const Model& model, const Segment& 
   return weights;
 }
 
-/// An accelerator if any input was on one.
-std::string traced_device(const Graph& graph) {
-  for (const ValueId id : graph.inputs) {
-    const auto* type = std::get_if<TensorType>(&graph.values[id.index].recorded);
-    if (type != nullptr && type->device != "cpu") return type->device;
-  }
-  return "cpu";
-}
-
 void set_arguments(const Segment& part, const Tensors& arguments, Program::Values& values) {
   if (arguments.size() != part.received.size()) {
     throw Error(
@@ -96,11 +92,16 @@ void set_arguments(const Segment& part, const Tensors& arguments, Program::Value
 
 }  // namespace
 
+void Stage::train(bool on) const {
+  if (!set_mode) throw Error("only a stage from archive_stage has modes; switch the module itself");
+  set_mode(on ? Mode::kTraining : Mode::kEvaluation);
+}
+
 Stage archive_stage(const std::filesystem::path& path, const Plan& plan, int index,
                     c10::Device device) {
   const Archive archive(path);
   const Model model = read_model(archive);
-  const std::vector<Segment> parts = partition(model, plan);
+  const std::vector<Segment> parts = partition(Flow(model, {}), plan);
   if (index < 0 || index >= std::ssize(parts)) {
     throw Error(cat("the plan has ", parts.size(), " stages, so there is none for rank ", index));
   }
@@ -110,15 +111,31 @@ Stage archive_stage(const std::filesystem::path& path, const Plan& plan, int ind
   for (const ValueId id : part.sent) results.push_back({id});
   if (index + 1 == std::ssize(parts)) results = model.graph.outputs;
 
+  const Modes modes(model);
+  const auto program_of = [&](const Graph& graph) {
+    return Program(graph, part.nodes, results, {traced_device(graph), device});
+  };
+  const auto mode = std::make_shared<Mode>(Mode::kAsExported);
+  // By Mode. Each is said once.
+  const auto losses = std::make_shared<std::array<std::string, 3>>(
+      std::array{std::string(), modes.loss(part.nodes, true), modes.loss(part.nodes, false)});
+
   Stage stage{.plan = plan, .repeatable = true};
+  stage.set_mode = [mode, losses](Mode wanted) {
+    const std::string loss = std::exchange(losses->at(static_cast<size_t>(wanted)), "");
+    if (!loss.empty()) log::warn(loss);
+    return std::exchange(*mode, wanted);
+  };
   stage.forward =
-      [program = Program(model.graph, part.nodes, results, {traced_device(model.graph), device}),
-       weights = read_weights(archive, model, part, device, stage), part, first = index == 0,
+      [programs = std::array{program_of(model.graph), program_of(modes.in_mode(model.graph, true)),
+                             program_of(modes.in_mode(model.graph, false))},
+       mode, weights = read_weights(archive, model, part, device, stage), part, first = index == 0,
        count = model.graph.values.size()](const Tensors& received, const Tensors& inputs) {
         Program::Values values(count);
         for (const auto& [id, tensor] : weights) values[id.index] = tensor;
         set_arguments(part, first ? inputs : received, values);
         Tensors outputs;
+        const Program& program = programs.at(static_cast<size_t>(*mode));
         for (const c10::IValue& result : program.run(std::move(values))) {
           if (result.isTensor()) outputs.push_back(result.toTensor());
         }

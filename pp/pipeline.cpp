@@ -1,6 +1,7 @@
 #include "pp/pipeline.h"
 
 #include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include "pp/executor.h"
@@ -202,6 +203,10 @@ Tensors Pipeline::step(const std::vector<Microbatch>& batch, const Loss& loss) {
 }
 
 std::vector<Tensors> Pipeline::evaluate(const std::vector<Microbatch>& batch) {
+  const auto& set_mode = state_->stage.set_mode;
+  if (!set_mode) return state_->run(batch, nullptr);
+  const auto restore =
+      c10::make_scope_exit([&, old = set_mode(Mode::kEvaluation)] { set_mode(old); });
   return state_->run(batch, nullptr);
 }
 

@@ -38,8 +38,8 @@ class Pipeline {
   /// Adds the gradient of the mean loss to each parameter's, tied ones included. Returns each
   /// microbatch's loss on the last rank, and nothing on the others.
   Tensors step(const std::vector<Microbatch>& batch, const Loss& loss);
-  /// Runs forward only, and touches no gradient. Returns each microbatch's outputs on the last
-  /// rank.
+  /// Runs forward only, in evaluation mode if the stage has modes, and touches no gradient. Returns
+  /// each microbatch's outputs on the last rank.
   std::vector<Tensors> evaluate(const std::vector<Microbatch>& batch);
 
   /// Declares, on every rank, the shapes of stage 0's inputs in the next step, for each microbatch

@@ -12,6 +12,9 @@ namespace preshape::pp {
 
 struct StageTracer;
 
+/// At first, each module of an exported model is in the mode that it was exported in.
+enum class Mode : uint8_t { kAsExported, kTraining, kEvaluation };
+
 /// One rank's part of a model. pp/archive_stage.h and pp/script_stage.h make one; for any other
 /// callable, fill in `forward`, the tensors and `plan`.
 struct Stage {
@@ -32,6 +35,14 @@ struct Stage {
   /// Whether `forward` changes nothing but `buffers`. Otherwise it is primed at most once, and only
   /// where the warm-up round would have run it, or under PRESHAPE_PRIME=1.
   bool repeatable = false;
+
+  /// Set by archive_stage: switches `forward`, in all copies of the stage, and returns the old
+  /// mode.
+  std::function<Mode(Mode)> set_mode;
+  /// Switch dropout and batch norm. They warn if the export has lost what the mode needs, and throw
+  /// Error without `set_mode`.
+  void train(bool on = true) const;
+  void eval() const { train(false); }
 };
 
 struct Microbatch {

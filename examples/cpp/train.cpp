@@ -23,6 +23,8 @@ constexpr const char* kUsage = R"(usage: torchrun --nproc-per-node N --no-python
   --preshape          skip the warm-up round, as PRESHAPE=1 does
   --schedule NAME     1f1b (default) or gpipe
   --device KIND       cpu (default, on Gloo) or cuda (on NCCL)
+  --mode NAME         train or eval, for dropout and batch norm; default: as exported
+  --evaluate          evaluate on the last batch at the end
   --steps N           default 5
   --microbatches N    default 4
   --batch N           sequences in a microbatch; default 2
@@ -36,10 +38,11 @@ Options parse(const std::vector<std::string>& words) {
   Options options = {{"--model", ""},     {"--plan", ""},      {"--schedule", "1f1b"},
                      {"--device", "cpu"}, {"--steps", "5"},    {"--microbatches", "4"},
                      {"--batch", "2"},    {"--lengths", "32"}, {"--timeout", "600"},
-                     {"--gradients", ""}, {"--preshape", ""}};
+                     {"--gradients", ""}, {"--preshape", ""},  {"--mode", ""},
+                     {"--evaluate", ""}};
   for (size_t i = 0; i < words.size(); ++i) {
     const std::string& name = words[i];
-    const bool flag = name == "--preshape";
+    const bool flag = name == "--preshape" || name == "--evaluate";
     if (!options.contains(name) || (!flag && ++i == words.size())) {
       throw std::invalid_argument("cannot read " + name + '\n' + kUsage);
     }
@@ -47,6 +50,7 @@ Options parse(const std::vector<std::string>& words) {
   }
   if (options["--model"].empty() ||
       (options["--schedule"] != "1f1b" && options["--schedule"] != "gpipe") ||
+      (!options["--mode"].empty() && options["--mode"] != "train" && options["--mode"] != "eval") ||
       (options["--device"] != "cpu" && options["--device"] != "cuda")) {
     throw std::invalid_argument(kUsage);
   }
@@ -115,6 +119,7 @@ void train(const Options& options) {
   pp::Stage stage;
   try {
     stage = load_stage(options.at("--model"), settings.plan, group);
+    if (!options.at("--mode").empty()) stage.train(options.at("--mode") == "train");
   } catch (const std::exception& error) {
     throw std::runtime_error(group.abort(error.what()));
   }
@@ -139,6 +144,13 @@ void train(const Options& options) {
     double mean = 0;
     for (const at::Tensor& loss : losses) mean += loss.item<double>() / double(losses.size());
     if (!losses.empty()) std::printf("step %d: loss %.7f\n", step, mean);
+    if (step == number("--steps") && !options.at("--evaluate").empty()) {
+      const std::vector<pp::Tensors> outputs = pipeline.evaluate(batch);
+      if (!outputs.empty()) {
+        std::printf("evaluation: %.7f\n",
+                    next_token_loss(outputs[0], batch[0].target).item<double>());
+      }
+    }
     std::fflush(stdout);
   }
 }

@@ -1,15 +1,11 @@
-// Planning, for preshape.plan and preshape.stage_module. Plans pass as JSON text.
-#include <algorithm>
-#include <optional>
+// Planning, for preshape.plan. Plans pass as JSON text.
 #include <string>
 #include <vector>
 
 #include "plugin/ops/operator.h"
-#include "shape_infer/cut/partition.h"
 #include "shape_infer/cut/planner.h"
 #include "shape_infer/plan/json.h"
 #include "shape_infer/plan/show.h"
-#include "shape_infer/pt2/reader.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
 #include "shape_infer/support/json.h"
@@ -68,50 +64,6 @@ std::string plan_boundaries(const std::string& text, const std::string& shapes) 
   return one_line(bound_plan_json(plan, plan.bind(sizes)).at("boundaries"));
 }
 
-Json tied_in(const Plan& plan, const Segment& stage, int64_t index) {
-  Json tied = Json::array();
-  for (const TiedParameter& parameter : plan.tied) {
-    if (std::ranges::count(parameter.stages, index) == 0) continue;
-    const auto found =
-        std::ranges::find_first_of(stage.weights, parameter.names, {}, &StageWeight::name);
-    if (found == stage.weights.end()) {
-      throw Error(cat("the plan ties ", printable(parameter.names[0]), " to stage ", index,
-                      ", which does not use it"));
-    }
-    tied.emplace_back(Json::array({found->name, parameter.stages}));
-  }
-  return tied;
-}
-
-/// One Segment of partition(), with values by name.
-std::string plan_stage(const std::string& program, const std::string& text, int64_t index) {
-  const Plan plan = parse_plan(text);
-  if (index < 0 || static_cast<size_t>(index) >= plan.stages.size()) {
-    throw Error(cat("there is no stage ", index, ": the plan has ", plan.stages.size()));
-  }
-  const Model model = parse_program(program, {});
-  const Segment stage = partition(model, plan)[index];
-  const auto name = [&model](ValueId value) { return model.graph.values[value.index].name; };
-  const auto names = [&name](const std::vector<ValueId>& values) {
-    Json list = Json::array();
-    for (const ValueId value : values) list.emplace_back(name(value));
-    return list;
-  };
-  Json weights = Json::object();
-  for (const StageWeight& weight : stage.weights) {
-    weights[name(model.graph.inputs[weight.input])] = weight.name;
-  }
-  Json sizes = Json::object();
-  for (const auto& [value, size] : stage.sizes) sizes[name(value)] = size.str();
-  return one_line({{"received", names(stage.received)},
-                   {"written", names(stage.written)},
-                   {"weights", std::move(weights)},
-                   {"sizes", std::move(sizes)},
-                   {"nodes", stage.nodes},
-                   {"sent", names(stage.sent)},
-                   {"tied", tied_in(plan, stage, index)}});
-}
-
 }  // namespace
 
 PRESHAPE_OP(plan_files, "(str[] paths, str request) -> str")
@@ -121,6 +73,5 @@ PRESHAPE_OP(plan_parse, "(str plan) -> str")
 PRESHAPE_OP(plan_save, "(str plan, str path) -> ()")
 PRESHAPE_OP(plan_table, "(str plan) -> str")
 PRESHAPE_OP(plan_boundaries, "(str plan, str shapes) -> str")
-PRESHAPE_OP(plan_stage, "(str program, str plan, int index) -> str")
 
 }  // namespace preshape::ops

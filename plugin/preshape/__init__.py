@@ -4,9 +4,10 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api import add_arguments, attach, bind, disable, enable
+    from ._exported.stage import stage_module
+    from ._exported.weights import load_weights
     from ._native import Error
     from ._plan import Plan, plan
-    from ._stage_module import stage_module
 
 __all__ = [
     "Error",
@@ -16,11 +17,13 @@ __all__ = [
     "bind",
     "disable",
     "enable",
+    "load_weights",
     "plan",
     "stage_module",
 ]
 
-_HOMES = {"Error": "_native", "Plan": "_plan", "plan": "_plan", "stage_module": "_stage_module"}
+_HOMES = {"Error": "_native", "Plan": "_plan", "plan": "_plan"}
+_HOMES |= {"stage_module": "_exported.stage", "load_weights": "_exported.weights"}
 
 
 def __getattr__(name: str) -> object:

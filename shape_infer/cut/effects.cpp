@@ -20,17 +20,6 @@ Names words(std::string_view text) {
   return names;
 }
 
-/// "add" for "aten.add.Tensor"; empty outside ATen.
-std::string_view aten_name(const Node& node) {
-  const std::string_view target = node.target;
-  return target.starts_with("aten.") ? target.substr(5, target.find('.', 5) - 5) : "";
-}
-
-bool is_arithmetic(const Node& node) {
-  return node.target.starts_with("_operator.") || node.target.starts_with("math.") ||
-         node.target.starts_with("torch.sym_") || node.target.starts_with("torch._sym_");
-}
-
 /// Operators whose results are, or can be, their first argument's memory.
 bool is_view(std::string_view name) {
   static const Names kViews = words(
@@ -54,12 +43,30 @@ bool is_set(const Node& node, std::string_view name) {
   return flag == nullptr || *flag;
 }
 
+}  // namespace
+
+std::string_view aten_name(const Node& node) {
+  const std::string_view target = node.target;
+  return target.starts_with("aten.") ? target.substr(5, target.find('.', 5) - 5) : "";
+}
+
+bool is_arithmetic(const Node& node) {
+  return node.target.starts_with("_operator.") || node.target.starts_with("math.") ||
+         node.target.starts_with("torch.sym_") || node.target.starts_with("torch._sym_");
+}
+
 const Graph* graph_of(const NamedArgument& named) {
   const auto* graph = std::get_if<std::shared_ptr<const Graph>>(&named.argument.value);
   return graph == nullptr ? nullptr : graph->get();
 }
 
-}  // namespace
+std::string traced_device(const Graph& graph) {
+  for (const ValueId id : graph.inputs) {
+    const auto* type = std::get_if<TensorType>(&graph.values[id.index].recorded);
+    if (type != nullptr && type->device != "cpu") return type->device;
+  }
+  return "cpu";
+}
 
 const Graph* region_of(const Node& node) {
   if (!node.target.starts_with("higher_order.wrap_with_")) return nullptr;

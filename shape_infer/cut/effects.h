@@ -22,6 +22,18 @@ void for_each_value(const Node& node, const Visit& visit) {
   for (const NamedArgument& named : node.arguments) for_each_value(named.argument, visit);
 }
 
+/// "add" for "aten.add.Tensor"; empty outside ATen.
+std::string_view aten_name(const Node& node);
+
+/// Whether `node` is one of Python's operators on numbers.
+bool is_arithmetic(const Node& node);
+
+/// The graph that is this argument, or null.
+const Graph* graph_of(const NamedArgument& named);
+
+/// An accelerator's kind of device if any input was on one, else "cpu".
+std::string traced_device(const Graph& graph);
+
 /// The graph of an autocast or no_grad region; null for any other node.
 const Graph* region_of(const Node& node);
 

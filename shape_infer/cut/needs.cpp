@@ -14,6 +14,25 @@ std::string_view owner(std::string_view name) {
   return name.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
+/// The unused weights that could be further names of `weight`, as indices into Model::roles.
+std::vector<size_t> possible_twins(const Flow& flow, ValueId weight) {
+  const Model& model = flow.model();
+  const InputRole& role = model.roles[flow.life(weight).input];
+  const auto& type = std::get<TensorType>(model.graph.values[weight.index].recorded);
+  std::vector<size_t> twins;
+  for (size_t input = 0; input < model.roles.size(); ++input) {
+    const InputRole& other = model.roles[input];
+    const ValueId value = model.graph.inputs[input];
+    if (flow.life(value).used || other.kind != role.kind || other.storage != role.storage) continue;
+    const auto& other_type = std::get<TensorType>(model.graph.values[value.index].recorded);
+    if (other_type.dtype == type.dtype &&
+        std::ranges::equal(other_type.shape, type.shape, &Expr::same)) {
+      twins.push_back(input);
+    }
+  }
+  return twins;
+}
+
 /// The tracer uses one name of a tied parameter everywhere, and leaves the others unused. This
 /// finds the name that the module of `user` has for it, which works for meta weights too.
 std::string local_name(const Flow& flow, ValueId weight, const Node* user) {
@@ -22,24 +41,34 @@ std::string local_name(const Flow& flow, ValueId weight, const Node* user) {
   if (user == nullptr || role.kind != InputRole::Kind::kParameter) return role.name;
   const std::string& module = model.scopes[user->scope].module;
   if (owner(role.name) == module) return role.name;
-  const auto& type = std::get<TensorType>(model.graph.values[weight.index].recorded);
-  for (size_t input = 0; input < model.roles.size(); ++input) {
-    const InputRole& other = model.roles[input];
-    const ValueId value = model.graph.inputs[input];
-    if (flow.life(value).used || other.kind != role.kind || other.storage != role.storage ||
-        owner(other.name) != module) {
-      continue;
-    }
-    const auto& other_type = std::get<TensorType>(model.graph.values[value.index].recorded);
-    if (other_type.dtype == type.dtype &&
-        std::ranges::equal(other_type.shape, type.shape, &Expr::same)) {
-      return other.name;
-    }
+  for (const size_t twin : possible_twins(flow, weight)) {
+    if (owner(model.roles[twin].name) == module) return model.roles[twin].name;
   }
   return role.name;
 }
 
 }  // namespace
+
+std::vector<std::string> tied_names(const Flow& flow, ValueId weight) {
+  const Model& model = flow.model();
+  const InputRole& role = model.roles[flow.life(weight).input];
+  std::vector<std::string> names = {role.name};
+  const std::vector<size_t> twins = possible_twins(flow, weight);
+  if (twins.empty()) return names;
+  const auto add = [&names](const std::string& name) {
+    if (std::ranges::count(names, name) == 0) names.push_back(name);
+  };
+  for (const Node& node : model.graph.nodes) {
+    for_each_value(node, [&](ValueId value) {
+      if (value.index == weight.index) add(local_name(flow, weight, &node));
+    });
+  }
+  // A module may hold it and never run, as T5's `shared` does.
+  if (names.size() > 1 || !role.storage.empty()) {
+    for (const size_t twin : twins) add(model.roles[twin].name);
+  }
+  return names;
+}
 
 std::vector<ValueId> user_inputs(const Model& model) {
   std::vector<ValueId> inputs;
@@ -51,6 +80,7 @@ std::vector<ValueId> user_inputs(const Model& model) {
 
 void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Segment& stage) {
   const Graph& graph = flow.model().graph;
+  stage.begin = begin;
   std::unordered_set<uint32_t> present;
   for (const ValueId value : stage.received) {
     present.insert(value.index);
@@ -93,40 +123,56 @@ void find_needs(const Flow& flow, uint32_t begin, uint32_t end, Segment& stage) 
   std::ranges::sort(stage.weights, {}, &StageWeight::input);
 }
 
-std::set<std::string> rebuild_sizes(const Flow& flow, Segment& stage) {
-  std::vector<std::pair<Expr, Expr>> dims;
-  for (size_t i = 0; i < stage.received.size(); ++i) {
-    const Shape shape = flow.spec(stage.received[i], 0).shape;
-    for (size_t dim = 0; dim < shape.size(); ++dim) {
-      if (!shape[dim].constant()) dims.emplace_back(shape[dim], Expr::symbol(size_symbol(i, dim)));
+SizeSolver::SizeSolver(const std::vector<Shape>& shapes) {
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    for (size_t dim = 0; dim < shapes[i].size(); ++dim) {
+      const Expr& size = shapes[i][dim];
+      if (!size.constant()) dims_.emplace_back(size, Expr::symbol(size_symbol(i, dim)));
     }
   }
-  std::ranges::stable_sort(dims, {}, [](const auto& dim) { return dim.first.weight(); });
-  Substitution solved;
-  const auto open_symbols = [&solved](const Expr& size) {
-    std::set<std::string> names;
-    size.collect_symbols(names);
-    std::erase_if(names, [&solved](const std::string& name) { return solved.contains(name); });
-    return names;
-  };
-  for (size_t known = SIZE_MAX; known != solved.size();) {
-    known = solved.size();
-    for (const auto& [size, symbol] : dims) {
+  std::ranges::stable_sort(dims_, {}, [](const auto& dim) { return dim.first.weight(); });
+  for (size_t known = SIZE_MAX; known != solved_.size();) {
+    known = solved_.size();
+    for (const auto& [size, symbol] : dims_) {
       const std::set<std::string> open = open_symbols(size);
       const auto value = open.size() == 1 ? solve(size, *open.begin(), symbol) : std::nullopt;
-      if (value) solved[*open.begin()] = value->substitute(solved);
+      if (value) solved_[*open.begin()] = value->substitute(solved_);
     }
   }
+}
+
+std::set<std::string> SizeSolver::open_symbols(const Expr& size) const {
+  std::set<std::string> names;
+  size.collect_symbols(names);
+  std::erase_if(names, [this](const std::string& name) { return solved_.contains(name); });
+  return names;
+}
+
+const Expr* SizeSolver::dimension_of(const Expr& size) const {
+  const auto same =
+      std::ranges::find_if(dims_, [&](const auto& dim) { return dim.first.same(size); });
+  return same == dims_.end() ? nullptr : &same->second;
+}
+
+std::set<std::string> SizeSolver::missing(const Expr& size) const {
+  return dimension_of(size) != nullptr ? std::set<std::string>() : open_symbols(size);
+}
+
+Expr SizeSolver::rebuild(const Expr& size) const {
+  const Expr* dimension = dimension_of(size);
+  return dimension != nullptr ? *dimension : size.substitute(solved_);
+}
+
+std::set<std::string> rebuild_sizes(const Flow& flow, Segment& stage) {
+  std::vector<Shape> shapes;
+  shapes.reserve(stage.received.size());
+  for (const ValueId value : stage.received) shapes.push_back(flow.spec(value, 0).shape);
+  const SizeSolver solver(shapes);
   std::set<std::string> missing;
-  std::vector<StageSize> sizes = stage.sizes;
-  for (auto& [value, size] : sizes) {
-    const auto same = std::ranges::find_if(
-        dims, [&wanted = size](const auto& dim) { return dim.first.same(wanted); });
-    if (same == dims.end()) missing.merge(open_symbols(size));
-    size = same == dims.end() ? size.substitute(solved) : same->second;
-  }
-  if (missing.empty()) stage.sizes = std::move(sizes);
-  return missing;
+  for (const StageSize& each : stage.sizes) missing.merge(solver.missing(each.size));
+  if (!missing.empty()) return missing;
+  for (StageSize& each : stage.sizes) each.size = solver.rebuild(each.size);
+  return {};
 }
 
 }  // namespace preshape

@@ -60,14 +60,14 @@ std::string model_digest(const Model& model) {
   return digest(text);
 }
 
-std::vector<Segment> partition(const Model& model, const Plan& plan) {
+std::vector<Segment> partition(const Flow& flow, const Plan& plan) {
+  const Model& model = flow.model();
   if (plan.model.empty()) {
     throw Error("the plan is for stages that were split by hand, so it cannot cut a model");
   }
   if (plan.model != model_digest(model)) {
     throw Error("the plan was made from another model, or another export of it; plan again");
   }
-  const Flow flow(model, {});
   std::vector<std::string> modules;
   for (size_t i = 1; i < plan.stages.size(); ++i) modules.push_back(plan.stages[i].first_module);
   if (modules.size() != plan.boundaries.size()) throw Error("the plan does not list its stages");

@@ -9,6 +9,8 @@
 
 namespace preshape {
 
+class Flow;
+
 /// A parameter, buffer or constant that a stage holds.
 struct StageWeight {
   /// An index into Graph::inputs and Model::roles.
@@ -35,12 +37,14 @@ struct Segment {
   std::vector<StageSize> sizes;
   /// Indices into Graph::nodes, rising. They include earlier stages' nodes that are recomputed.
   std::vector<uint32_t> nodes;
+  /// The first node that is not an earlier stage's.
+  uint32_t begin = 0;
   /// The boundary after it, in order. Empty for the last stage, which returns Graph::outputs.
   std::vector<ValueId> sent;
 };
 
-/// The stages that `plan` makes of `model`. Throws Error if the plan is not for this model.
-std::vector<Segment> partition(const Model& model, const Plan& plan);
+/// The stages that `plan` makes of the flow's model. Throws Error if it is for another model.
+std::vector<Segment> partition(const Flow& flow, const Plan& plan);
 
 /// The symbol for one dimension of Segment::received[tensor]: "in0_1".
 std::string size_symbol(size_t tensor, size_t dim);

@@ -57,12 +57,16 @@ struct Argument {
   std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, DType,
                Device, ValueId, std::shared_ptr<const Graph>, List>
       value;
+  /// For a list that stands for a dictionary.
+  std::vector<std::string> keys;
 };
 
 struct NamedArgument {
   /// The name in the operator's schema. Higher-order operators bind by position.
   std::string name;
   Argument argument;
+  /// Whether the traced code passed it by name.
+  bool keyword = false;
 };
 
 /// One call of a module.
@@ -71,6 +75,8 @@ struct Scope {
   std::string module;
   /// An index into Model::scopes; the root is scope 0, and its own parent.
   uint32_t parent = 0;
+  /// Its class, such as "torch.nn.modules.linear.Linear"; may be empty.
+  std::string kind;
 };
 
 struct Node {
@@ -84,6 +90,8 @@ struct Node {
   uint32_t scope = 0;
   /// The model's own line, such as "modeling_llama.py:184"; may be empty.
   std::string source;
+  /// Whether the operator returns its results in a list or a tuple.
+  bool spread = false;
 };
 
 /// Nodes in execution order. A nested graph has values of its own.
@@ -92,6 +100,8 @@ struct Graph {
   std::vector<ValueId> inputs;
   std::vector<Node> nodes;
   std::vector<Argument> outputs;
+  /// Whether it returns its one output outside a tuple.
+  bool bare_output = false;
 };
 
 struct InputRole {
@@ -101,6 +111,17 @@ struct InputRole {
   std::string name;
   /// The archive member that holds the data, if any. Tied parameters share it.
   std::string storage;
+  /// Whether state_dict() holds it.
+  bool persistent = true;
+};
+
+/// How Python calls a model.
+struct Interface {
+  std::vector<std::string> argument_names;
+  /// The arguments that are no tensors, whose values the graph has built in.
+  Argument::List constants;
+  /// How its outputs are nested, as PyTorch serialises a TreeSpec.
+  std::string nesting;
 };
 
 /// A traced model as a reader returns it. It holds no weights.
@@ -111,6 +132,7 @@ struct Model {
   std::vector<Scope> scopes{Scope{}};
   /// The symbols of the inputs, and the conditions that the tracer assumed.
   Facts facts;
+  Interface interface;
 };
 
 }  // namespace preshape

@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kMaxModuleDepth = 256;
 constexpr size_t kMaxModuleName = 16384;
+constexpr int64_t kKeyword = 2;
 constexpr size_t npos = std::string_view::npos;
 
 /// The name in "key,name,class". Commas inside parentheses belong to a field.
@@ -79,7 +80,8 @@ uint32_t Scopes::of(std::string_view stack) {
     if (std::string name = added ? module_name(stack.substr(start, end - start)) : "";
         !name.empty()) {
       entry->second = static_cast<uint32_t>(scopes_.size());
-      scopes_.push_back({std::move(name), scope});
+      const size_t kind = stack.rfind(',', end - 1) + 1;
+      scopes_.push_back({std::move(name), scope, std::string(stack.substr(kind, end - kind))});
     }
     scope = entry->second;
     start = end + 1;
@@ -148,8 +150,14 @@ Argument GraphReader::argument(std::string_view tag, Element content) {
   if (tag == "as_custom_obj") return {std::string(text_of(at(content, "name")))};
   if (tag == "as_string_to_argument") {
     Argument::List list;
-    for (const auto field : fields(content)) list.push_back(argument(field.value));
-    return {std::move(list)};
+    std::vector<std::string> keys;
+    for (const auto field : fields(content)) {
+      list.push_back(argument(field.value));
+      keys.emplace_back(field.key);
+    }
+    // An empty dictionary has one key with no value, to tell it from an empty list.
+    if (keys.empty()) keys.emplace_back();
+    return {std::move(list), std::move(keys)};
   }
   throw Error(cat("the graph has an argument of the unknown kind ", printable(tag)));
 }
@@ -183,11 +191,14 @@ Node GraphReader::node(Element json) {
   const simdjson::dom::array inputs = items(at(json, "inputs"));
   node.arguments.reserve(inputs.size());
   for (const Element input : inputs) {
-    node.arguments.push_back({std::string(text_of(at(input, "name"))), argument(at(input, "arg"))});
+    const auto kind = find(input, "kind");
+    node.arguments.push_back({std::string(text_of(at(input, "name"))), argument(at(input, "arg")),
+                              kind && integer_of(*kind) == kKeyword});
   }
   for (const Element output : items(at(json, "outputs"))) {
     const auto [tag, content] = choice(output);
     define_outputs(tag, content, node.outputs);
+    node.spread = node.spread || node.outputs.size() > 1 || !item_tag(tag).empty();
   }
   return node;
 }
@@ -208,6 +219,8 @@ Graph GraphReader::read(Element json) {
   ids_.reserve(ids_.size() + nodes.size());
   for (const Element item : nodes) graph_.nodes.push_back(node(item));
   for (const Element item : items(at(json, "outputs"))) graph_.outputs.push_back(argument(item));
+  const auto bare = find(json, "is_single_tensor_return");
+  graph_.bare_output = bare && boolean_of(*bare);
 
   const auto record = [&](std::string_view table, const auto& type_of) {
     const auto entries = find(json, table);

@@ -31,11 +31,11 @@ class GraphReader {
   void add_input(std::string_view name) { graph_.inputs.push_back(define(name)); }
   /// Reads the nodes, outputs and recorded types, once the inputs are added.
   Graph read(Element json);
+  Argument argument(Element json);
 
  private:
   ValueId define(std::string_view name);
   ValueId use(Element name) const;
-  Argument argument(Element json);
   Argument argument(std::string_view tag, Element content);
   void define_outputs(std::string_view tag, Element content, std::vector<ValueId>& outputs);
   Node node(Element json);

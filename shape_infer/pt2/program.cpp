@@ -41,10 +41,24 @@ class ProgramReader {
                       unknown == nullptr || unknown->reason.empty() ? "" : ": " + unknown->reason));
     }
     sort_outputs(items(at(signature, "output_specs")));
+    read_interface();
     return std::move(model_);
   }
 
  private:
+  void read_interface() {
+    const auto calls = find(at(program_, "graph_module"), "module_call_graph");
+    if (!calls || items(*calls).size() == 0) return;
+    const auto signature = find(*items(*calls).begin(), "signature");
+    if (!signature) return;
+    model_.interface.nesting = text_of(at(*signature, "out_spec"));
+    if (const auto names = find(*signature, "forward_arg_names")) {
+      for (const Element name : items(*names)) {
+        model_.interface.argument_names.emplace_back(text_of(name));
+      }
+    }
+  }
+
   void add_input(Element spec) {
     const auto [tag, content] = choice(spec);
     if (tag == "parameter") {
@@ -55,6 +69,7 @@ class ProgramReader {
       add_weight(Kind::kConstant, content, "tensor_constant_name");
     } else if (tag == "constant_input") {
       symbols_.add_input(text_of(at(content, "name")), std::nullopt);
+      model_.interface.constants.push_back(reader_.argument(at(content, "value")));
     } else if (tag == "user_input") {
       add_user_input(at(content, "arg"));
     } else if (tag != "custom_obj") {
@@ -84,6 +99,8 @@ class ProgramReader {
     reader_.add_input(placeholder);
     InputRole& role =
         model_.roles.emplace_back(InputRole{kind, std::string(text_of(at(spec, name_field)))});
+    const auto persistent = find(spec, "persistent");
+    role.persistent = kind != Kind::kConstant && (!persistent || boolean_of(*persistent));
     const auto found = stored_.find(role.name);
     if (found != stored_.end()) role.storage = found->second.member;
   }

@@ -5,6 +5,7 @@
 
 #include <cstdlib>
 
+#include "shape_infer/cut/flow.h"
 #include "shape_infer/cut/partition.h"
 #include "shape_infer/cut/planner.h"
 #include "shape_infer/pt2/reader.h"
@@ -28,7 +29,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   log::set_level("off");
   try {
     const Model model = read({data, size});
-    partition(model, make_plan(model, {.stages = 2}));
+    partition(Flow(model, {}), make_plan(model, {.stages = 2}));
   } catch (const Error&) {
     return 0;
   }

@@ -98,6 +98,32 @@ def test_awkward_operators_replay_with_autograd(tmp_path):
     check_training(tmp_path, model, losses, *options, "--preshape", ranks=2)
 
 
+class Modal(torch.nn.Module):
+    def __init__(self, rate):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(97, 8), torch.nn.Linear(8, 97)
+        self.norm, self.drop = torch.nn.BatchNorm1d(8), torch.nn.Dropout(rate)
+
+    def forward(self, tokens):
+        x = self.drop(self.norm(self.embed(tokens).mT).mT)
+        rate = self.drop.p * self.training
+        return self.head(torch.nn.functional.scaled_dot_product_attention(x, x, x, dropout_p=rate))
+
+
+@pytest.mark.parametrize(("mode", "rate"), [("eval", 0.5), ("train", 0.0)])
+def test_a_stage_switches_its_mode_and_evaluates_in_evaluation_mode(tmp_path, mode, rate):
+    model = Modal(rate).train(mode != "train")
+    export(model, tmp_path / "modal.pt2")
+    options = [*planned(tmp_path / "modal.pt2", "--split", "drop"), "--mode", mode, "--evaluate"]
+    losses = train_in_python(model.train(mode == "train"))
+    output = check_training(tmp_path, model, losses, *options, "--preshape", ranks=2)
+    tokens = torch.arange(10).view(2, -1) * 7 + 8
+    logits = model.eval()(tokens % 97).flatten(0, 1)
+    expected = torch.nn.functional.cross_entropy(logits, (tokens.flatten() + 7) % 97)
+    assert float(output.split("evaluation:")[1]) == pytest.approx(expected.item(), rel=1e-4)
+    assert ("train() cannot switch all" in output) == (mode == "train")
+
+
 def assert_all_fail(endings, message):
     assert all(status == 1 and message in output for output, status in endings), endings
 

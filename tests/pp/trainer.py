@@ -106,3 +106,4 @@ def check_training(folder, model, losses, *options, name="{name}", tolerance=1e-
         seen.add(parameter)
         file.unlink()
     assert seen == {parameter for parameter in model.parameters() if parameter.grad is not None}
+    return endings[-1][0]

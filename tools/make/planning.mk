@@ -4,3 +4,4 @@
 bench-plan: install
 	$(BIN)/cmake --build build/dev --target evaluate_bench measure_process
 	$(BIN)/python tools/bench/planning/compare.py
+	$(BIN)/python -m tools.bench.planning.stages

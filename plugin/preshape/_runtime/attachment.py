@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage
 
 from .._native import Error, call
 from .._plan import Plan
-from . import adapters, overrides, topology
+from . import adapters, overrides, topology, traced
 from .driver import Driver
-from .machine import Machine, Settings
+from .machine import Activation, Machine, Settings
 
 _live: MutableMapping[str, Attachment] = weakref.WeakValueDictionary()
 
@@ -143,11 +142,9 @@ class Attachment:
         options = self._options
         setup = {"overrides": options.overrides, "plan": options.plan}
         driver = Driver(adapter, settings, setup, self._checkpoint(), self._prime_inputs)
-        # Stages from PyTorch's tracer have no warm-up round, and a fake group has no peers.
-        if (
-            not all(isinstance(stage, PipelineStage) for stage in stages)
-            or dist.get_backend(stages[0].group) == "fake"
-        ):
+        # Stages from PyTorch's tracer have no warm-up round to shadow, and a fake group has no peers.
+        shadows = settings.activation == Activation.SHADOW and any(map(traced.is_traced, stages))
+        if shadows or dist.get_backend(stages[0].group) == "fake":
             driver.leave_to_pytorch()
         return driver
 

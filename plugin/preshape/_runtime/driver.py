@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from .._native import Error
 from .._patches import Patches
-from . import stock, topology
+from . import stock, topology, traced
 from .adapters import Adapter
 from .executor import Executor, StageState
 from .links import Links
@@ -160,6 +160,8 @@ class Driver:
                 return self._without_machine(run, patches)
             if self._carrying:
                 executor.carry(patches)
+                for stage in filter(traced.is_traced, stages):
+                    traced.watch_sizes(stage, self._settings.strict, patches)
             elif mode == Mode.SHADOW:
                 for stage in stages:
                     onlooker.install(stage, patches)

@@ -1,6 +1,7 @@
 // Graphs that PyTorch would not write. tests/plugin/planning has those that it does.
 #include "shape_infer/pt2/reader.h"
 
+#include "shape_infer/cut/flow.h"
 #include "shape_infer/cut/partition.h"
 #include "shape_infer/cut/planner.h"
 #include "shape_infer/support/text.h"
@@ -49,7 +50,7 @@ TEST(Reader, ReadsNamesScopesAndSources) {
   EXPECT_THAT(plan.evaluate(0, plan.bind({{1}})),
               testing::ElementsAre(BoundTensor{"relu", {1}, DType::kBFloat16, true, true}));
   EXPECT_ERROR(plan.bind({{65}}), "x_dim0 <= 64");
-  EXPECT_THAT(partition(model, plan)[1].nodes, testing::ElementsAre(1));
+  EXPECT_THAT(partition(Flow(model, {}), plan)[1].nodes, testing::ElementsAre(1));
 }
 
 TEST(Reader, FixesTheSizesOfAGuardThatItCannotExpress) {

@@ -10,6 +10,7 @@ from torch.distributed.pipelining import PipelineStage, _backward
 
 from ..._patches import Patches
 from ..._tensors import DTYPE_NUMBERS, TensorType
+from .. import traced
 
 # The methods of a stage that move tensors, which preshape replaces. Every version has them.
 CARRIED = (
@@ -51,12 +52,14 @@ class ShapeExchangeAdapter:
 
     def obstacle(self, stage: Any) -> str:
         """Why preshape cannot carry this stage's tensors."""
+        if not isinstance(stage, PipelineStage) and not traced.is_traced(stage):
+            return f"stage {stage.stage_index} is no PipelineStage, but a {type(stage).__name__}"
         for kind in type(stage).__mro__:
-            if kind is PipelineStage:
+            if kind.__module__ == PipelineStage.__module__:
                 break
             for name in sorted(vars(kind).keys() & set(CARRIED)):
                 return f"the class {kind.__name__} of stage {stage.stage_index} has its own {name}"
-        return ""
+        return traced.obstacle(stage) if traced.is_traced(stage) else ""
 
     def take_over(self, stage: Any, patches: Patches) -> None:
         """Readies a stage that PyTorch has not set up."""
@@ -80,14 +83,14 @@ class ShapeExchangeAdapter:
 
     def declares(self, stage: Any, training: bool) -> bool:
         """Whether the trainer has told PyTorch all that a probe would find."""
-        return stage.inputs_meta is not None
+        return traced.is_traced(stage) or stage.inputs_meta is not None
 
     def probes_again(self) -> bool:
         """Whether PyTorch probes at each switch between training and evaluation."""
         return False
 
     def declared_outputs(self, stage: Any) -> list[TensorType] | None:
-        kinds = types_of(stage._outputs_meta)
+        kinds = None if traced.is_traced(stage) else types_of(stage._outputs_meta)
         # This version sends a gradient back for every tensor, whatever was declared.
         return kinds and [k._replace(gradient=k.dtype.is_floating_point) for k in kinds]
 

@@ -11,6 +11,7 @@ from torch.distributed.pipelining import stage as stages_module
 
 from ..._patches import Patches
 from ..._tensors import TensorType
+from ..traced import is_traced
 from .shape_exchange import ShapeExchangeAdapter, types_of
 
 
@@ -41,7 +42,7 @@ class VoteAdapter(ShapeExchangeAdapter):
             for callback in reversed(list(callbacks.values())):
                 stack.callback(callback)
             patches = stack.enter_context(Patches())
-            for stage in stages:
+            for stage in (stage for stage in stages if not is_traced(stage)):
                 patches.set(stage, "_inference_mode", _utils.InferenceMode.DYNAMIC)
                 if hasattr(stage, "_pre_metadata_inference_backup"):
                     stage._pre_metadata_inference_backup()
@@ -49,13 +50,15 @@ class VoteAdapter(ShapeExchangeAdapter):
             yield
 
     def declares(self, stage: Any, training: bool) -> bool:
-        return not _utils.InferenceMode.needs_dynamic(stage._user_meta, training)
+        return is_traced(stage) or not _utils.InferenceMode.needs_dynamic(
+            stage._user_meta, training
+        )
 
     def probes_again(self) -> bool:
         return True
 
     def declared_outputs(self, stage: Any) -> list[TensorType] | None:
-        return types_of(stage._user_meta.outputs)
+        return None if is_traced(stage) else types_of(stage._user_meta.outputs)
 
     def probed_outputs(self, stage: Any) -> list[TensorType] | None:
         return types_of(stage._stage_meta.outputs)

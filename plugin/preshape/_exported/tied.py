@@ -13,13 +13,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._live.key import modules_of
-from ._live.parallel import gradients_set_aside, sharded_parameters
-from ._native import Error
-from ._patches import Patches
-from ._runtime import hooks, overrides, topology
-from ._runtime.links import Links
-from ._tensors import dense
+from .._live.key import modules_of
+from .._live.parallel import gradients_set_aside, sharded_parameters
+from .._native import Error
+from .._patches import Patches
+from .._runtime import hooks, overrides, topology
+from .._runtime.links import Links
+from .._tensors import dense
 
 
 @dataclass

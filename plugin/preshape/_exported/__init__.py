@@ -1,0 +1,1 @@
+"""Stages of exported models: their modules, their weights and their tied parameters."""

@@ -5,7 +5,7 @@
 #include "plugin/ops/operator.h"
 #include "plugin/ops/words.h"
 #include "pp/protocol/links.h"
-#include "pp/protocol/step_machine.h"
+#include "pp/protocol/understudy.h"
 #include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
 
@@ -21,6 +21,7 @@ struct Session {
   /// A schedule may run a backward on a second thread.
   std::mutex mutex;
   StepMachine machine;
+  std::optional<Understudy> understudy;
 };
 
 Handles<Session>& sessions() {
@@ -41,7 +42,10 @@ std::string settings(const std::string& overrides) {
                    {"prime", static_cast<int64_t>(read.prime)},
                    {"has_plan", !read.plan.empty()},
                    {"report", read.report.string()},
-                   {"strict", read.strict}});
+                   {"strict", read.strict},
+                   {"cache_dir", read.cache_dir.string()},
+                   {"bundle", read.bundle.string()},
+                   {"varying_dims", read.varying_dims}});
 }
 
 int64_t machine_open(int64_t links, const std::string& text) {
@@ -55,7 +59,11 @@ int64_t machine_open(int64_t links, const std::string& text) {
               .whole_job = json.at("whole_job").get<bool>(),
               .timeout_seconds = json.at("timeout").get<double>()};
   if (!json.at("plan").is_null()) setup.plan = parse_plan(json.at("plan").get<std::string>());
-  return sessions().add(std::make_shared<Session>(networks().at(links), std::move(setup)));
+  get_if_present(json, "alone", setup.alone);
+  const std::optional<int64_t> alone = setup.alone;
+  const auto session = std::make_shared<Session>(networks().at(links), std::move(setup));
+  if (alone) session->understudy.emplace(session->machine, session->network->links(), *alone);
+  return sessions().add(session);
 }
 
 Hop read_hop(WordReader& reader) {
@@ -214,6 +222,19 @@ std::string machine_ask(int64_t handle, const std::string& what, const std::stri
   return "";
 }
 
+/// Calls the method of that name on a rehearsed stage's Understudy.
+std::string understudy_ask(int64_t handle, const std::string& what, const std::string& text) {
+  const std::shared_ptr<Session> session = sessions().at(handle);
+  const std::scoped_lock lock(session->mutex);
+  Understudy& understudy = session->understudy.value();
+  const Json json = parse_json(text);
+  if (what == "forecast") return one_line(understudy.forecast(json.get<bool>()));
+  if (what == "outputs") return one_line(understudy.outputs());
+  if (what == "findings") return one_line(understudy.findings());
+  what == "hear" ? understudy.hear(json) : understudy.receive(json);
+  return "null";
+}
+
 /// Opens a Warmth if `handle` is 0, and else closes that one.
 int64_t warmth(int64_t handle) {
   if (handle == 0) return warmths().add(std::make_shared<Warmth>());
@@ -250,6 +271,7 @@ PRESHAPE_OP(machine_open, "(int links, str setup) -> int")
 PRESHAPE_OP(machine_step, "(int machine, int[] request) -> int[]")
 PRESHAPE_OP(machine_parcel, "(int machine, int[] hop, bool send, Tensor(a!) bytes) -> ()")
 PRESHAPE_OP(machine_ask, "(int machine, str what, str text) -> str")
+PRESHAPE_OP(understudy_ask, "(int machine, str what, str text) -> str")
 PRESHAPE_OP(warmth, "(int handle) -> int")
 PRESHAPE_OP(checkpoint_plan, "(str checkpoint) -> str")
 PRESHAPE_OP(connection_order, "(int[] stage_ranks, int rank) -> int[]")

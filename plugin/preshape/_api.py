@@ -24,6 +24,7 @@ _OPTIONS = {
     "plan": "use this plan file and trace nothing",
     "save_plan": "write the plan to this file after the first step",
     "cache_dir": "where traced shapes are kept",
+    "bundle": "start from this bundle of `preshape warm`, which holds executable code",
     "fixed_shapes": "input shapes never change: send no notes after step 1",
     "prime": "warm all stages up at once: auto, 1 or 0",
     "varying_dims": "dimensions of the first input whose size will vary, such as 1",
@@ -69,8 +70,8 @@ def enable(args: argparse.Namespace | None = None, **options: Any) -> None:
     """Takes over the start-up of every pipeline schedule in this process.
 
     With `args` from `add_arguments`, the flag decides, or else PRESHAPE. Without, preshape is on.
-    The keywords are the flags' names: `plan`, `save_plan`, `cache_dir`, `fixed_shapes`, `prime`,
-    `varying_dims`, `strict`, `log` and `report`. `plan` may also be a `Plan`.
+    The keywords are the flags' names: `plan`, `save_plan`, `cache_dir`, `bundle`, `fixed_shapes`,
+    `prime`, `varying_dims`, `strict`, `log` and `report`. `plan` may also be a `Plan`.
     """
     for name in options.keys() - _OPTIONS.keys():
         raise TypeError(f"enable() has no option {name!r}; it has {', '.join(_OPTIONS)}")

@@ -5,7 +5,18 @@ import os
 
 def autoload() -> None:
     """Runs at the end of every `import torch`, so it does next to nothing when preshape is off."""
-    if os.environ.get("PRESHAPE", "") not in ("", "0"):
-        from ._import_hook import install
+    if os.environ.get("PRESHAPE_REHEARSAL"):
+        from ._rehearsal.setting import install
 
         install()
+    if os.environ.get("PRESHAPE", "") not in ("", "0"):
+        from ._import_hook import after_import
+
+        after_import("torch.distributed.pipelining", _enable)
+
+
+def _enable() -> None:
+    from ._api import runtime
+
+    if (hooks := runtime()) is not None:
+        hooks.follow_environment()

@@ -1,24 +1,23 @@
-"""Enables preshape when torch.distributed.pipelining is imported, and so not in other processes."""
+"""Acts when a module is imported, and so not in the processes that never import it."""
 
 from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-
-_PIPELINING = "torch.distributed.pipelining"
 
 
 class _Finder:
     """It stays until the module has run, since a program may look for it without importing it."""
 
-    def __init__(self) -> None:
-        self._searching = False
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action, self._searching = name, action, False
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != _PIPELINING or self._searching:
+        if name != self._name or self._searching:
             return None
         self._searching = True
         try:
@@ -30,26 +29,19 @@ class _Finder:
         loader: Any = spec.loader
         execute = loader.exec_module
 
-        def execute_and_enable(module: ModuleType) -> None:
-            del loader.exec_module
+        def execute_and_act(module: ModuleType) -> None:
+            vars(loader).pop("exec_module", None)
             execute(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
-            _enable()
+            self._action()
 
-        loader.exec_module = execute_and_enable
+        loader.exec_module = execute_and_act
         return spec
 
 
-def _enable() -> None:
-    from ._api import runtime
-
-    if (hooks := runtime()) is not None:
-        hooks.follow_environment()
-
-
-def install() -> None:
-    if _PIPELINING in sys.modules:
-        _enable()
+def after_import(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
     else:
-        sys.meta_path.insert(0, _Finder())
+        sys.meta_path.insert(0, _Finder(name, action))

@@ -230,6 +230,34 @@ std::optional<Action> Forecaster::learn(const Boundary* upstream, const Boundary
   return std::nullopt;
 }
 
+Prediction Forecaster::foresee(int64_t microbatch, bool exact) const {
+  return current_->predictor.predict(inputs_.at(microbatch), exact);
+}
+
+std::string Forecaster::obstacle() const {
+  if (share_) return "";
+  return obstacle_.empty() ? current_->predictor.obstacle(inputs_.at(0)) : obstacle_;
+}
+
+std::vector<TensorSpec> Forecaster::output_formulas() const {
+  if (share_) return setup_->plan->boundaries.at(index_);
+  const Case* found = current_->predictor.formula(inputs_.at(0));
+  if (found == nullptr) return {};
+  Substitution readable;
+  for (size_t i = 0; i < found->plan.inputs.size(); ++i) {
+    const TensorSpec& input = found->plan.inputs[i].tensor;
+    for (size_t d = 0; d < input.shape.size(); ++d) {
+      const std::string name = cat(is_symbol_name(input.name) ? input.name : cat("in", i), "_dim", d);
+      if (const auto symbol = input.shape[d].as_symbol()) readable.emplace(*symbol, Expr::symbol(name));
+    }
+  }
+  std::vector<TensorSpec> outputs = found->plan.boundaries.at(0);
+  for (TensorSpec& output : outputs) {
+    for (Expr& size : output.shape) size = size.substitute(readable);
+  }
+  return outputs;
+}
+
 Json Forecaster::formula() const {
   const Predictor& predictor = current_->predictor;
   const Case* found = predictor.formula(inputs_.at(0));

@@ -90,6 +90,11 @@ class Forecaster {
   const std::string& miss() const { return miss_; }
   int64_t traces() const { return traces_; }
 
+  /// After the step: what a later run will forecast, why a trace fails, and the outputs' formulas.
+  Prediction foresee(int64_t microbatch, bool exact) const;
+  std::string obstacle() const;
+  std::vector<TensorSpec> output_formulas() const;
+
   /// Saves what has changed, and pins it on the board, under "entry/" and `formula_key`.
   void publish(ControlLinks& links, const std::string& formula_key);
 

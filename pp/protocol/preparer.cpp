@@ -148,6 +148,12 @@ std::string Preparer::choose(action::Prime& prime) {
   return reason;
 }
 
+std::string Preparer::outlook() const {
+  if (setup_->settings.prime == Priming::kNever) return "PRESHAPE_PRIME=0";
+  if (!step().slow_at_first || !is_fresh()) return "it is eager and on the CPU, so it needs no priming";
+  return obstacle(fresh_[0]);
+}
+
 void Preparer::learn(const Boundary* upstream) {
   if (!rules_->prepares() || !step().warmth) return;
   std::vector<StageInputs> met;

@@ -24,6 +24,9 @@ class Preparer {
   /// Adds the stage's part. Returns why it goes without a priming that it needs, if it does.
   std::string choose(action::Prime& prime);
 
+  /// After the first step: why a later run will not prime the stage; empty if it will.
+  std::string outlook() const;
+
   /// The answer to Cue::reads_ranges: one item for each tensor that microbatch 0 received.
   void saw_ranges(std::vector<ValueRange> ranges) { ranges_ = std::move(ranges); }
   /// After the step's transfers. `upstream` is null on stage 0.

@@ -34,6 +34,7 @@ std::string_view mode_name(StepMode mode);
 /// "none", "hit", "miss", or "plan" if a plan was given. It is about this rank's stages.
 enum class CacheOutcome : uint8_t { kNone, kHit, kMiss, kPlan };
 std::string_view outcome_name(CacheOutcome outcome);
+std::string_view state_name(BoundaryState state);
 
 /// The outputs of one of the rank's stages, in one step.
 struct BoundaryRecord {

@@ -56,7 +56,7 @@ void warn_about_unknown_variables() {
   const std::vector<std::string> known = {
       "PRESHAPE_CACHE_DIR", "PRESHAPE_CACHE_MB",    "PRESHAPE_FIXED_SHAPES", "PRESHAPE_LOG",
       "PRESHAPE_PLAN",      "PRESHAPE_PRIME",       "PRESHAPE_REPORT",       "PRESHAPE_SAVE_PLAN",
-      "PRESHAPE_STRICT",    "PRESHAPE_VARYING_DIMS"};
+      "PRESHAPE_STRICT",    "PRESHAPE_VARYING_DIMS", "PRESHAPE_BUNDLE", "PRESHAPE_REHEARSAL"};
   for (char** item = environ; *item != nullptr; ++item) {
     const std::string_view text(*item);
     const std::string name(text.substr(0, text.find('=')));
@@ -100,6 +100,7 @@ Settings read_settings(const Overrides& overrides) {
   settings.plan = path("PRESHAPE_PLAN");
   settings.save_plan = path("PRESHAPE_SAVE_PLAN");
   settings.report = path("PRESHAPE_REPORT");
+  settings.bundle = path("PRESHAPE_BUNDLE");
   settings.fixed_shapes = flag("PRESHAPE_FIXED_SHAPES");
   settings.strict = flag("PRESHAPE_STRICT");
   settings.varying_dims =

@@ -30,6 +30,7 @@ struct Settings {
   bool strict = false;
   Priming prime = Priming::kAuto;
   std::vector<int64_t> varying_dims;
+  std::filesystem::path bundle;
 };
 
 /// Values from a trainer's flags, by variable name, such as {"PRESHAPE", "1"}.

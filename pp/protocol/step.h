@@ -36,6 +36,8 @@ struct Setup {
   bool whole_job = true;
   /// How long the process group waits for a peer.
   double timeout_seconds = 600;
+  /// In a rehearsal: the one stage that is here, whatever `stage_ranks` says.
+  std::optional<int64_t> alone;
 };
 
 /// One of this rank's stages in one step.

@@ -36,7 +36,7 @@ StepMachine::StepMachine(std::shared_ptr<ControlLinks> links, Setup setup)
                       " stages, but the pipeline has ", ranks.size()));
     }
     for (int64_t i = 0; i < std::ssize(ranks); ++i) {
-      if (ranks[i] != links_->rank()) continue;
+      if (ranks[i] != links_->rank() || setup_.alone.value_or(i) != i) continue;
       Local& local = stages_.emplace(i, Local{{i, setup_, rules_, shelf_}}).first->second;
       local.preparer.emplace(local.forecaster, setup_, rules_);
       if (i > 0) local.upstream.emplace(*links_, i - 1, ranks[i - 1]);

@@ -66,6 +66,11 @@ class StepMachine {
   /// Where the answers to Describe, Trace and Collect go.
   Forecaster& stage(int64_t index) { return stages_.at(index).forecaster; }
   Preparer& preparer(int64_t index) { return *stages_.at(index).preparer; }
+  /// Null for the last stage.
+  const Boundary* downstream(int64_t index) const {
+    const std::optional<Boundary>& found = stages_.at(index).downstream;
+    return found ? &*found : nullptr;
+  }
   /// In shadow mode: how long the warm-up round took here, and how much of that this rank worked.
   void probed(double seconds, double own_seconds) { shadow_.probed(seconds, own_seconds); }
 

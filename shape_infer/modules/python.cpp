@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cmath>
+#include <span>
 
 #include "shape_infer/modules/layers.h"
 #include "shape_infer/support/error.h"
@@ -121,6 +122,7 @@ class Function {
 
  private:
   std::string of_graph(const Graph& graph) {
+    nested_ = true;
     const std::vector<std::string> formals = names(graph.inputs);
     for (const Node& node : graph.nodes) {
       if (!is_annotation(node)) add_node(node);
@@ -257,6 +259,21 @@ class Function {
                                               !context_.flow.effects().last_write({value}));
   }
 
+  /// A tensor's method costs the host less than the operator's call, and these mean the same.
+  bool is_method(const Node& node) const {
+    constexpr std::string_view kMethods =
+        " add.Tensor contiguous.default div.Tensor expand.default matmul.default mean.dim mul.Tensor "
+        "neg.default permute.default pow.Tensor_Scalar reshape.default rsqrt.default sub.Tensor "
+        "to.dtype transpose.int unsqueeze.default view.default ";
+    if (nested_ || aten_name(node).empty() || node.arguments.empty() ||
+        std::ranges::any_of(node.arguments, &NamedArgument::keyword) ||
+        kMethods.find(cat(' ', below("aten", node.target), ' ')) == std::string_view::npos) {
+      return false;
+    }
+    const auto* self = std::get_if<ValueId>(&node.arguments[0].argument.value);
+    return self != nullptr && std::holds_alternative<TensorType>(context_.outline.types[self->index]);
+  }
+
   void add_node(const Node& node) {
     if (node.target == kLeaveRegion) {
       if (text_.ends_with(":\n")) line("pass");
@@ -274,6 +291,9 @@ class Function {
                arguments.size() == 2) {
       // As an update of running statistics does, this leaves the version that autograd saved.
       line(cat(arguments[0], ".data.copy_(", arguments[1], ".detach())"));
+    } else if (is_method(node)) {
+      const std::string_view method = may_reshape(node) ? "reshape" : aten_name(node);
+      assign(node.outputs, false, cat(arguments[0], '.', method, '(', join(std::span(arguments).subspan(1)), ')'), node.source);
     } else {
       const std::string target =
           operator_name(may_reshape(node) ? "aten.reshape.default" : node.target);
@@ -292,6 +312,8 @@ class Function {
   /// By step.
   std::vector<std::vector<ValueId>> dying_;
   size_t graphs_ = 0;
+  /// Whether its values are those of a nested graph, and not the outline's.
+  bool nested_ = false;
 };
 
 /// A module that was called in several ways gets a method for each.

@@ -51,6 +51,39 @@ def test_torchtitan(schedule, ranks, tmp_path):
     assert warm == cold and not any(counts.values())
 
 
+def rehearse_titan(ranks):
+    script = Path(__file__).with_name("titan_trainer.py")
+    options = ["warm", "--world-size", str(ranks), "--json", "--", sys.executable]
+    command = [Path(sys.executable).with_name("preshape"), *options, script, "1F1B", "[32]"]
+    summary = json.loads(subprocess.check_output(command))
+    print(f"{ranks} ranks were rehearsed in {summary['seconds']:.0f} s")
+    return summary["stages"]
+
+
+@needs("torchtitan")
+def test_torchtitan_is_rehearsed_as_a_job_of_64_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("TITAN_COMPILE", "1")
+    monkeypatch.setenv("TITAN_DEPTH", "4")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
+    stages = rehearse_titan(64)
+    assert [stage["rank"] for stage in stages] == [0, 16, 32, 48]
+    assert all(stage["primed"] and stage["compiles"] for stage in stages)
+
+
+@needs("torchtitan")
+def test_rehearsed_torchtitan_neither_traces_nor_compiles_anew(tmp_path, monkeypatch):
+    monkeypatch.setenv("TITAN_COMPILE", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
+    rehearse_titan(4)
+    ours, counts = train("titan_trainer.py", "1F1B", [32] * 3, "1", tmp_path / "ours", 4)
+    assert not any(counts.values())
+    for rank in range(4):
+        hits, misses, bypasses = json.loads((tmp_path / f"ours/cache{rank}.json").read_text())
+        assert hits > 0 and misses == bypasses == 0
+    stock, _ = train("titan_trainer.py", "1F1B", [32] * 3, "measure", tmp_path / "stock", 4)
+    assert ours == stock and len(stock) == 12
+
+
 @needs("nemo_automodel")
 def test_nemo_automodel(tmp_path):
     def nemo(option, mode, name):

@@ -1,6 +1,10 @@
-"""torchtitan's debug Llama, built by its own pipeline_llm, on Gloo. Prints one line of JSON."""
+"""torchtitan's debug Llama, built by its own pipeline_llm, on Gloo. Prints one line of JSON.
+
+TITAN_DEPTH sets the number of pipeline ranks, and TITAN_COMPILE compiles each block.
+"""
 
 import json
+import os
 import sys
 from dataclasses import dataclass
 
@@ -34,15 +38,16 @@ class CpuAttention(InnerAttention):
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 parallelism_context.device_type = "cpu"
-shards = dist.get_world_size() // 2
+depth = int(os.environ.get("TITAN_DEPTH", 2))
+shards = dist.get_world_size() // depth
 parallelism = ParallelismConfig(
-    pipeline_parallel_degree=2,
+    pipeline_parallel_degree=depth,
     data_parallel_shard_degree=shards,
     pipeline_parallel_schedule=sys.argv[1],
     num_pp_microbatches=4,
 )
 context = parallelism_context.ParallelismContext(
-    dp_replicate=1, dp_shard=shards, cp=1, tp=1, pp=2, ep=1, world_size=2 * shards,
+    dp_replicate=1, dp_shard=shards, cp=1, tp=1, pp=depth, ep=1, world_size=depth * shards,
     enable_sequence_parallel=False,
 )  # fmt: skip
 config = build_model_config("debugmodel", parallelism=parallelism, seq_len=64, attn_backend="flex")
@@ -69,6 +74,9 @@ with context.activate_spmd(), torch.no_grad():
 for module in (module for part in parts for module in part.modules()):
     if isinstance(module, FSDPModule):
         module.set_force_sum_reduction_for_comms(True)  # Gloo has no PREMUL_SUM
+for part in parts if "TITAN_COMPILE" in os.environ else ():
+    for block in part.layers.values():
+        block.compile()
 if last:
     loss.set_lm_head(parts[-1].lm_head)
     parts[-1]._skip_lm_head = True
@@ -89,6 +97,10 @@ for step, length in enumerate(json.loads(sys.argv[2])):
     optimizer.step()
     optimizer.zero_grad()
     history += [item.item() for item in losses]
+if "TITAN_COMPILE" in os.environ:
+    counts = torch._dynamo.utils.counters["inductor"]
+    with open(f"{os.environ['PRESHAPE_REPORT']}/cache{dist.get_rank()}.json", "w") as file:
+        json.dump([counts[f"fxgraph_cache_{name}"] for name in ("hit", "miss", "bypass")], file)
 if dist.get_rank() == dist.get_world_size() - 1:
     print(json.dumps(history))
 dist.barrier()

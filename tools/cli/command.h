@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <optional>
@@ -48,5 +50,12 @@ struct Command {
 
 /// Adds a subcommand from a file's static initialiser: `const bool kAdded = add_command({...});`.
 bool add_command(Command command);
+
+/// Throws Error, naming the option, unless `text` is a number from 1 to `most`.
+int64_t whole_number(const std::string& option, const std::string& text, int64_t most);
+/// Checked before the work, which may take hours.
+std::optional<std::filesystem::path> output_path(const Arguments& arguments, const std::string& option);
+/// Progress, on the standard error stream.
+void tell(const std::string& text);
 
 }  // namespace preshape::cli

@@ -4,6 +4,7 @@
 #include "shape_infer/support/text.h"
 #include "shape_infer/support/version.h"
 #include "tools/cli/command.h"
+#include "tools/cli/process.h"
 
 namespace preshape::cli {
 namespace {
@@ -75,6 +76,9 @@ bool add_command(Command command) {
 int main(int argc, char** argv) {
   try {
     return preshape::cli::run(argc, argv);
+  } catch (const preshape::cli::Interrupted& interrupted) {
+    std::cerr << "interrupted\n";
+    return 128 + interrupted.signal;
   } catch (const std::exception& error) {
     std::cerr << "preshape: " << error.what() << '\n';
     return 1;

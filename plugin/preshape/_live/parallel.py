@@ -84,6 +84,11 @@ def describe(modules: list[nn.Module]) -> list[str]:
     return sorted(places) + policies
 
 
+def tensor_parallel_ranks(modules: list[nn.Module]) -> list[int]:
+    """The ranks that hold other parts of the modules' weights while the forward runs."""
+    return sorted({rank for mesh in _meshes(modules) for rank in mesh.mesh.flatten().tolist()})
+
+
 def peer_groups(modules: list[nn.Module], training: bool) -> list[dist.ProcessGroup]:
     """The groups in which a step of these modules runs collectives, in an order all ranks share."""
     meshes = _meshes(modules) + [group.mesh_info.mesh for group in _groups(modules)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import os
 import uuid
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping
@@ -141,7 +142,17 @@ class Attachment:
             return None
         options = self._options
         setup = {"overrides": options.overrides, "plan": options.plan}
-        driver = Driver(adapter, settings, setup, self._checkpoint(), self._prime_inputs)
+        kind = Driver
+        if os.environ.get("PRESHAPE_REHEARSAL"):
+            from .._rehearsal.stage import RehearsalDriver
+
+            kind = RehearsalDriver
+        elif settings.bundle and settings.activation == Activation.ON:
+            from .._bundle import use
+
+            speaks = os.environ.get("LOCAL_RANK", str(dist.get_rank())) == "0"
+            use(settings.bundle, torch.device(stages[0].device).type, settings.cache_dir, speaks)
+        driver = kind(adapter, settings, setup, self._checkpoint(), self._prime_inputs)
         # Stages from PyTorch's tracer have no warm-up round to shadow, and a fake group has no peers.
         shadows = settings.activation == Activation.SHADOW and any(map(traced.is_traced, stages))
         if shadows or dist.get_backend(stages[0].group) == "fake":

@@ -40,6 +40,9 @@ class Settings:
     has_plan: bool
     report: str
     strict: bool
+    cache_dir: str
+    bundle: str
+    varying_dims: list[int]
 
     @staticmethod
     def read(overrides: dict[str, str]) -> Settings:
@@ -159,13 +162,13 @@ class Machine:
 
     def __init__(self, links: Links, setup: dict[str, Any]) -> None:
         self.links = links
-        self._handle = call("machine_open", links.handle, json.dumps(setup))
+        self.handle = call("machine_open", links.handle, json.dumps(setup))
         # Most microbatches are like the one before, whose words are kept.
         self._last_sent: tuple[Sequence[TensorType] | None, list[int]] = None, []
-        weakref.finalize(self, _close, self._handle, os.getpid())
+        weakref.finalize(self, _close, self.handle, os.getpid())
 
     def ask(self, what: str, fields: Any = None) -> str:
-        return call("machine_ask", self._handle, what, json.dumps(fields))
+        return call("machine_ask", self.handle, what, json.dumps(fields))
 
     def join(self) -> Mode:
         return Mode(next(self._reach([_JOINED], lambda _: None)))
@@ -174,7 +177,7 @@ class Machine:
         request = [_BIND, len(microbatches)]
         for shapes in microbatches:
             request += [len(shapes), *(word for shape in shapes for word in (len(shape), *shape))]
-        call("machine_step", self._handle, request)
+        call("machine_step", self.handle, request)
 
     def begin(
         self, training: bool, count: int, captured: bool, stages: list[StageStep], perform: Perform
@@ -194,7 +197,7 @@ class Machine:
             request.append(len(given))
             for each in given:
                 request += words.inputs(each)
-        call("machine_step", self._handle, request)
+        call("machine_step", self.handle, request)
         return next(self._reach([_READY], perform)) == 1
 
     def receives(self, hop: Hop, perform: Perform) -> tuple[bool, list[TensorType]]:
@@ -212,31 +215,31 @@ class Machine:
         if form.nesting or kinds != last:
             payload = words.payload(kinds, form)
             self._last_sent = None if form.nesting else kinds, payload
-        reply = call("machine_step", self._handle, [_SEND, *hop, *payload])
+        reply = call("machine_step", self.handle, [_SEND, *hop, *payload])
         return _read_crossing(iter(reply[1:])) if reply[1] else None
 
     def send_parcel(self, hop: Hop, data: torch.Tensor) -> None:
-        call("machine_parcel", self._handle, hop, True, data)
+        call("machine_parcel", self.handle, hop, True, data)
 
     def take_parcel(self, hop: Hop, size: int) -> torch.Tensor:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")
-        call("machine_parcel", self._handle, hop, False, data)
+        call("machine_parcel", self.handle, hop, False, data)
         return data
 
     def finish(self, perform: Perform) -> None:
         self._reach([_FINISHED], perform)
 
     def abandon(self) -> None:
-        call("machine_step", self._handle, [_ABANDON])
+        call("machine_step", self.handle, [_ABANDON])
 
     def _reach(self, request: list[int], perform: Perform) -> Iterator[int]:
         while True:
-            reply = iter(call("machine_step", self._handle, request))
+            reply = iter(call("machine_step", self.handle, request))
             code = next(reply)
             if code == 0:
                 return reply
             if code == _WAIT:
                 # A trainer may change its group's time-out between steps.
-                call("machine_step", self._handle, [_TIMEOUT, int(self.links.timeout() * 1e3)])
+                call("machine_step", self.handle, [_TIMEOUT, int(self.links.timeout() * 1e3)])
             else:
                 perform(_read_action(code, reply))

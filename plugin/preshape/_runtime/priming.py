@@ -131,15 +131,11 @@ class Primer:
         for tensor, kind in zip(tensors, received.kinds, strict=True):
             tensor.requires_grad_(kind.gradient)
         probed = not rehearsal.alone and self._stock_probes(stage, schedule._has_backward)
-        loss, state, function = None, None, schedule._loss_fn
         # Nothing has shown that the loss changes no state, so it runs only where it may.
         forced = self._policy == Priming.ALWAYS and not rehearsal.alone
         permitted = (probed and schedule._has_backward) or forced
-        if stage.is_last and function is not None and arguments.get("target_mbs") and permitted:
-            own = each[microbatch] if (each := getattr(schedule, "_loss_kwarg_mbs", None)) else {}
-            options = {**(arguments.get("loss_kwargs") or {}), **own}
-            loss = partial(_loss, function, arguments["target_mbs"][microbatch], options)
-            state = loss.args, getattr(function, "__self__", None)
+        loss = loss_of(schedule, arguments, microbatch) if stage.is_last and permitted else None
+        state = loss and (loss.args, getattr(schedule._loss_fn, "__self__", None))
         return Run(
             stage,
             partial(self._adapter.forward, stage),
@@ -178,15 +174,28 @@ def _text(kinds: Iterator[TensorType]) -> str:
     )
 
 
+def loss_of(schedule: Any, arguments: dict[str, Any], microbatch: int) -> partial[Any] | None:
+    """The microbatch's loss as a function of the last stage's output."""
+    if schedule._loss_fn is None or not arguments.get("target_mbs"):
+        return None
+    own = each[microbatch] if (each := getattr(schedule, "_loss_kwarg_mbs", None)) else {}
+    options = {**(arguments.get("loss_kwargs") or {}), **own}
+    return partial(_loss, schedule._loss_fn, arguments["target_mbs"][microbatch], options)
+
+
 def _loss(function: Any, target: Any, options: dict[str, Any], output: Any) -> torch.Tensor:
     return function(output, target, **options)
 
 
-def _splits_backward(schedule: Any) -> bool:
+def actions_of(schedule: Any) -> list[Any]:
+    """Those of all ranks, where the schedule lists them."""
     order = getattr(schedule, "pipeline_order_with_comms", None) or schedule.pipeline_order or {}
     actions = [action for actions in order.values() for action in actions if action is not None]
-    parts = [part for action in actions for part in action.sub_actions or (action,)]
-    return any(part.computation_type.name == "BACKWARD_INPUT" for part in parts)
+    return [part for action in actions for part in action.sub_actions or (action,)]
+
+
+def _splits_backward(schedule: Any) -> bool:
+    return any(action.computation_type.name == "BACKWARD_INPUT" for action in actions_of(schedule))
 
 
 def _unanimous(peers: list[dist.ProcessGroup], answer: bool) -> bool:

@@ -37,7 +37,7 @@ class Recorder:
         self._steps += 1
         self._spans, self._counts = [], dict.fromkeys(self._counts, 0)
         self.clock.start_step(stages[0].device, first=self._steps == 1)
-        self._start, self._graphs = self.clock.now(), _compiled_graphs()
+        self._start, self._graphs = self.clock.now(), compiled_graphs()
         try:
             yield
         finally:
@@ -56,7 +56,7 @@ class Recorder:
             "seconds": self.clock.now() - self._start,
             "own_seconds": self.own_seconds,
             "traces": 0,
-            "compiles": max(_compiled_graphs() - self._graphs, 0),
+            "compiles": max(compiled_graphs() - self._graphs, 0),
             "spans": self._spans,
             **self._counts,
         }
@@ -122,7 +122,7 @@ class Recorder:
             yield
 
 
-def _compiled_graphs() -> int:
+def compiled_graphs() -> int:
     compiler = sys.modules.get("torch._dynamo.utils")
     return compiler.counters["stats"]["unique_graphs"] if compiler else 0
 

@@ -1,7 +1,6 @@
 #include "tools/cli/time/runs.h"
 
 #include <algorithm>
-#include <cstdio>
 #include <map>
 #include <set>
 
@@ -114,17 +113,6 @@ std::vector<std::string> phase_names(const Comparison& comparison) {
   }
   names.insert(names.end(), seen.begin(), seen.end());
   return names;
-}
-
-std::string fixed(double value, int decimals) {
-  std::array<char, 64> text{};
-  std::snprintf(text.data(), text.size(), "%.*f", decimals, value);
-  return text.data();
-}
-
-std::string duration_text(double seconds) {
-  if (seconds >= 1) return fixed(seconds, seconds < 100 ? 2 : 0) + " s";
-  return fixed(seconds * 1e3, seconds < 0.1 ? 1 : 0) + " ms";
 }
 
 }  // namespace preshape::cli

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <array>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "pp/protocol/report.h"
+#include "tools/cli/table.h"
 
 namespace preshape::cli {
 
@@ -45,7 +45,7 @@ Run run_of(const std::vector<StepRecord>& records);
 
 /// The runs of one setting. Runs with the same index were made one after another.
 struct Series {
-  /// "off", "cold" or "warm".
+  /// "off", "cold", "warm" or "rehearsed".
   std::string name;
   /// For pictures.
   std::string title;
@@ -55,8 +55,8 @@ struct Series {
   /// The run with the median first step; of two, the faster.
   const Run& typical() const;
 };
-/// Off, cold and warm.
-using Comparison = std::array<Series, 3>;
+/// Off, cold and warm, and then rehearsed if that was asked for.
+using Comparison = std::vector<Series>;
 
 struct Spread {
   double median = 0;
@@ -72,9 +72,5 @@ std::vector<Span> phases_of(const Run& run, const StepRecord& step);
 
 /// The phases that occur in the typical runs, in the order in which a step passes through them.
 std::vector<std::string> phase_names(const Comparison& comparison);
-
-std::string fixed(double value, int decimals);
-/// "1.98 s" or "12.3 ms".
-std::string duration_text(double seconds);
 
 }  // namespace preshape::cli

@@ -8,8 +8,6 @@
 namespace preshape::cli {
 namespace {
 
-using Table = std::vector<std::vector<std::string>>;
-
 Json spread_json(const std::vector<double>& values) {
   const std::optional<Spread> spread = spread_of(values);
   if (!spread) return {};
@@ -79,21 +77,6 @@ std::string spread_text(const Json& spread, std::string (*text)(double)) {
   const std::string min = text(spread.at("min").get<double>());
   const std::string max = text(spread.at("max").get<double>());
   return min == max ? median : cat(median, " (", min, " to ", max, ')');
-}
-
-std::string aligned(const Table& table) {
-  std::vector<size_t> widths(table.front().size());
-  for (const auto& row : table) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const auto& row : table) {
-    for (size_t i = 0; i + 1 < row.size(); ++i) {
-      text += row[i] + std::string(widths[i] + 2 - row[i].size(), ' ');
-    }
-    text += row.back() + '\n';
-  }
-  return text;
 }
 
 Table settings_table(const Json& summary, const Comparison& comparison) {

@@ -1,16 +1,12 @@
-#include <unistd.h>
-
 #include <algorithm>
-#include <charconv>
 #include <cstdio>
-#include <deque>
-#include <fstream>
+#include <span>
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
 #include "shape_infer/support/text.h"
 #include "tools/cli/command.h"
-#include "tools/cli/time/process.h"
+#include "tools/cli/process.h"
 #include "tools/cli/time/summary.h"
 #include "tools/cli/time/timeline.h"
 
@@ -23,39 +19,6 @@ constexpr int kDefaultRuns = 3;
 /// Enough to reach the workers' errors, above torchrun's own long account of the failure.
 constexpr size_t kLinesShown = 200;
 
-void tell(const std::string& text) { std::fputs(text.c_str(), stderr); }
-
-int run_count(const Arguments& arguments) {
-  const std::string text(trim(arguments.get("--runs").value_or(cat(kDefaultRuns))));
-  int runs = 0;
-  const auto [end, code] = std::from_chars(text.data(), text.data() + text.size(), runs);
-  if (code != std::errc() || *end != '\0' || runs < 1) {
-    throw Error(cat("--runs needs a whole number from 1 up, but got \"", printable(text), '"'));
-  }
-  return runs;
-}
-
-/// Checked before the runs, which may take hours.
-std::optional<fs::path> output_path(const Arguments& arguments, const std::string& option) {
-  if (!arguments.has(option)) return std::nullopt;
-  fs::path path = fs::absolute(expand_home(*arguments.get(option)));
-  const fs::path written = fs::is_other(path) ? path : path.parent_path();
-  if (fs::is_directory(path) || ::access(written.c_str(), W_OK) != 0) {
-    throw Error(cat(option, " cannot write ", printable(path.string())));
-  }
-  return path;
-}
-
-void show_output(const fs::path& log) {
-  std::ifstream file(log);
-  std::deque<std::string> lines;
-  for (std::string line; std::getline(file, line);) {
-    lines.push_back(std::move(line));
-    if (lines.size() > kLinesShown) lines.pop_front();
-  }
-  for (const std::string& line : lines) tell(cat("  | ", printable(line), '\n'));
-}
-
 /// Runs the trainer once. `round` is the folder that an off, a cold and a warm run share. A failure
 /// throws Error, except in an off run, where it is put in `stock_failure`.
 std::optional<Run> measure(const Arguments& arguments, const std::string& name,
@@ -65,7 +28,12 @@ std::optional<Run> measure(const Arguments& arguments, const std::string& name,
   std::map<std::string, std::string> variables = {{"PRESHAPE", name == "off" ? "measure" : "1"},
                                                   {"PRESHAPE_REPORT", own / "report"},
                                                   {"PRESHAPE_CACHE_DIR", round / "cache"}};
-  if (arguments.has("--fresh-compile-cache")) {
+  variables["PRESHAPE_BUNDLE"] = "";
+  if (name == "rehearsed") {
+    variables["PRESHAPE_BUNDLE"] = fs::absolute(expand_home(*arguments.get("--bundle")));
+    variables["PRESHAPE_CACHE_DIR"] = own / "cache";
+  }
+  if (arguments.has("--fresh-compile-cache") || arguments.has("--bundle")) {
     variables["TORCHINDUCTOR_CACHE_DIR"] = own / "inductor";
     variables["TRITON_CACHE_DIR"] = own / "triton";
   }
@@ -83,25 +51,27 @@ std::optional<Run> measure(const Arguments& arguments, const std::string& name,
       stock_failure = failure;
       return std::nullopt;
     }
-    show_output(own / "log");
+    show_log(own / "log", kLinesShown);
     throw Error(cat("in the ", name, " run, the trainer ", failure));
   }
   Run run = run_of(records);
   tell(cat("first step in ", duration_text(run.first_seconds), '\n'));
   const bool fell_back = std::ranges::count(records, StepMode::kFallback, &StepRecord::mode) > 0;
-  if (fell_back) show_output(own / "log");
+  if (fell_back) show_log(own / "log", kLinesShown);
   return run;
 }
 
-Comparison compare(const Arguments& arguments, int runs, std::string& stock_failure) {
+Comparison compare(const Arguments& arguments, int64_t runs, std::string& stock_failure) {
   Comparison comparison = {Series{"off", "Stock warm-up round"},
                            Series{"cold", "preshape, cold cache"},
                            Series{"warm", "preshape, warm cache"}};
+  if (arguments.has("--bundle")) comparison.push_back({"rehearsed", "preshape, from a bundle"});
   const Workspace workspace;
   for (int index = 0; index < runs; ++index) {
     const fs::path round = workspace.path() / cat(index);
     // Off goes first and last in turn, so that a drifting machine favours neither side.
-    for (const size_t setting : index % 2 == 0 ? std::array{0, 1, 2} : std::array{1, 2, 0}) {
+    for (size_t turn = 0; turn < comparison.size(); ++turn) {
+      const size_t setting = (turn + (index % 2)) % comparison.size();
       Series& series = comparison[setting];
       if (setting == 0 && !stock_failure.empty()) continue;
       tell(cat("run ", index + 1, " of ", runs, ", ", series.name, ": "));
@@ -131,29 +101,27 @@ std::vector<std::string> caveats(const Comparison& comparison) {
   const auto had = [](CacheOutcome cache) {
     return [cache](const Run& run) { return run.cache == cache; };
   };
-  const auto& [off, cold, warm] = comparison;
-  check(off, in(StepMode::kPlanned), "used preshape, so they are no baseline");
-  for (const Series* series : {&cold, &warm}) {
-    check(*series, in(StepMode::kFallback), "fell back to the warm-up round");
-    check(*series, in(StepMode::kStock), "had preshape turned off by the trainer");
+  check(comparison[0], in(StepMode::kPlanned), "used preshape, so they are no baseline");
+  for (const Series& series : std::span(comparison).subspan(1)) {
+    check(series, in(StepMode::kFallback), "fell back to the warm-up round");
+    check(series, in(StepMode::kStock), "had preshape turned off by the trainer");
   }
-  check(cold, had(CacheOutcome::kHit), "found a cache that was already warm");
-  check(warm, had(CacheOutcome::kMiss), "missed the cache");
+  check(comparison[1], had(CacheOutcome::kHit), "found a cache that was already warm");
+  for (const Series& series : std::span(comparison).subspan(2)) {
+    check(series, had(CacheOutcome::kMiss), "missed the cache");
+  }
   return notes;
 }
 
 int run(const Arguments& arguments) {
-  const int runs = run_count(arguments);
+  const int64_t runs = whole_number("--runs", arguments.get("--runs").value_or(cat(kDefaultRuns)), INT32_MAX);
+  if (const auto bundle = arguments.get("--bundle"); bundle && !fs::is_regular_file(expand_home(*bundle))) {
+    throw Error(cat("--bundle needs a file from `preshape warm --output`, but there is no ", printable(*bundle)));
+  }
   const std::optional<fs::path> trace = output_path(arguments, "--trace");
   const std::optional<fs::path> svg = output_path(arguments, "--svg");
-  Comparison comparison;
   std::string stock_failure;
-  try {
-    comparison = compare(arguments, runs, stock_failure);
-  } catch (const Interrupted& interrupted) {
-    tell("interrupted\n");
-    return 128 + interrupted.signal;
-  }
+  const Comparison comparison = compare(arguments, runs, stock_failure);
   std::vector<std::string> notes = caveats(comparison);
   if (!stock_failure.empty()) {
     notes.push_back(
@@ -178,7 +146,8 @@ const bool kAdded = add_command({
                 {"--json", "", "Print the figures as JSON"},
                 {"--trace", "FILE", "Write the first step as a Perfetto trace"},
                 {"--svg", "FILE", "Draw the first step as a timeline"},
-                {"--fresh-compile-cache", "", "Give each run empty Inductor and Triton caches"}},
+                {"--fresh-compile-cache", "", "Give each run empty Inductor and Triton caches"},
+                {"--bundle", "FILE", "Add a rehearsed run, from this bundle of `preshape warm`"}},
     .examples = {"preshape time -- torchrun --nproc-per-node 4 train.py",
                  "preshape time --runs 5 --fresh-compile-cache --svg first-step.svg -- ./train.sh"},
     .run = run,

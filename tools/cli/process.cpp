@@ -1,7 +1,8 @@
-#include "tools/cli/time/process.h"
+#include "tools/cli/process.h"
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -10,16 +11,20 @@
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
+#include <fstream>
 #include <thread>
+#include <utility>
 
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
+#include "tools/cli/command.h"
 
 namespace preshape::cli {
 namespace {
 
 constexpr std::array kSignals = {SIGINT, SIGTERM, SIGHUP};
-constexpr std::chrono::milliseconds kPoll(50);
+constexpr std::chrono::milliseconds kPoll(20);
 /// torchrun gives its workers 30 s, and only it can reach them: they have sessions of their own.
 constexpr std::chrono::seconds kGrace(35);
 
@@ -61,6 +66,11 @@ pid_t spawn(std::vector<std::string> command, const std::map<std::string, std::s
   return child;
 }
 
+std::string ending_text(bool signalled, int number) {
+  if (signalled) return cat("was ended by signal ", number);
+  return number == 0 ? "" : cat("exited with status ", number);
+}
+
 void end_group(pid_t leader) {
   ::kill(-leader, SIGTERM);
   const auto deadline = std::chrono::steady_clock::now() + kGrace;
@@ -74,14 +84,30 @@ void end_group(pid_t leader) {
   ::waitpid(leader, nullptr, 0);
 }
 
+/// This process adopts the orphans of its commands, so these are all that it has started.
+void end_children() {
+  for (bool found = true; std::exchange(found, false);) {
+    for (const auto& process : std::filesystem::directory_iterator("/proc")) {
+      std::string line;
+      std::getline(std::ifstream(process.path() / "stat"), line);
+      const size_t name_end = line.rfind(')');
+      if (name_end == std::string::npos || std::strtol(&line[name_end] + 3, nullptr, 10) != ::getpid()) continue;
+      const pid_t child = std::stoi(line);
+      ::kill(child, SIGKILL);
+      found = ::waitpid(child, nullptr, 0) == child;
+    }
+  }
+}
+
 }  // namespace
 
 Workspace::Workspace() {
-  std::string name = std::filesystem::temp_directory_path() / "preshape-time-XXXXXX";
+  std::string name = std::filesystem::temp_directory_path() / "preshape-XXXXXX";
   if (::mkdtemp(name.data()) == nullptr) {
     throw Error(cat("cannot make ", printable(name), ": ", std::strerror(errno)));
   }
   path_ = std::filesystem::absolute(name);
+  ::prctl(PR_SET_CHILD_SUBREAPER, 1);
   for (const int signal : kSignals) {
     // nohup ignores SIGHUP, and that must hold.
     if (std::signal(signal, note_signal) == SIG_IGN) std::signal(signal, SIG_IGN);
@@ -89,6 +115,7 @@ Workspace::Workspace() {
 }
 
 Workspace::~Workspace() {
+  end_children();
   std::error_code ignored;
   std::filesystem::remove_all(path_, ignored);
   for (const int signal : kSignals) {
@@ -109,8 +136,42 @@ std::string run_process(const std::vector<std::string>& command,
     std::this_thread::sleep_for(kPoll);
   }
   if (received != 0) throw Interrupted(received);
-  if (WIFSIGNALED(status)) return cat("was ended by signal ", WTERMSIG(status));
-  return WEXITSTATUS(status) == 0 ? "" : cat("exited with status ", WEXITSTATUS(status));
+  return ending_text(WIFSIGNALED(status), WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
+}
+
+Process::Process(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables,
+                 const std::filesystem::path& log)
+    : leader_(spawn(command, variables, log)) {}
+
+Process::Process(Process&& other) noexcept : leader_(std::exchange(other.leader_, 0)) {}
+
+Process::~Process() {
+  if (leader_ == 0) return;
+  ::kill(-leader_, SIGKILL);
+  ::waitpid(leader_, nullptr, 0);
+}
+
+// The leader is not reaped here, so that its number stays ours until the group is killed.
+std::optional<std::string> Process::ending() const {
+  siginfo_t info{};
+  ::waitid(P_PID, leader_, &info, WEXITED | WNOHANG | WNOWAIT);
+  if (info.si_pid == 0) return std::nullopt;
+  return ending_text(info.si_code != CLD_EXITED, info.si_status);
+}
+
+void pause_briefly() {
+  std::this_thread::sleep_for(kPoll);
+  if (received != 0) throw Interrupted(received);
+}
+
+void show_log(const std::filesystem::path& log, size_t lines) {
+  std::ifstream file(log);
+  std::deque<std::string> last;
+  for (std::string line; std::getline(file, line);) {
+    last.push_back(std::move(line));
+    if (last.size() > lines) last.pop_front();
+  }
+  for (const std::string& line : last) tell(cat("  | ", printable(line), '\n'));
 }
 
 }  // namespace preshape::cli

@@ -1,0 +1,75 @@
+"""Readies a trainer's process, when it imports torch, to run with no other rank."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from .._bundle import skip_needless_headers
+from .._import_hook import after_import
+from . import caches, fake_group
+from .task import current
+
+_has_begun = False
+
+
+def install() -> None:
+    task = current()
+    if os.environ.get("TORCHELASTIC_RUN_ID") != "preshape-warm":
+        task.fail("the command starts a launcher; give that of one rank, as in: python train.py")
+    task.say(alive=True)
+    caches.stage_compile_caches()
+    fake_group.install()
+    skip_needless_headers()
+    after_import("torch.distributed.checkpoint", _keep_checkpoints_local)
+    register_optimizer_step_pre_hook(_refuse_training)
+    show = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        # It may be a helper of the trainer that fails, so this counts only if the command ends.
+        task.say(exception=cause_of(error))
+        show(kind, error, trace)
+
+    sys.excepthook = report
+
+
+def begin() -> None:
+    """The trainer has reached its first step, and will not get control back."""
+    global _has_begun
+    _has_begun = True
+
+
+def cause_of(error: BaseException) -> str:
+    # PyTorch wraps what a stage raises in an account of its arguments.
+    while error.__cause__ is not None and "failed to run" in str(error).lower():
+        error = error.__cause__
+    text = str(error).strip().removeprefix("preshape: ").partition("\n")[0]
+    return f"{type(error).__name__}: {text}".encode(errors="replace").decode()
+
+
+def _refuse_training(optimizer: Any, *_: Any) -> None:
+    """A step on zeros only creates the optimizer's state, as loading a checkpoint does."""
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"]]
+    local = [getattr(each, "_local_tensor", each) for each in gradients if each is not None]
+    if not _has_begun and any(torch.any(gradient != 0) for gradient in local):
+        current().fail(
+            "the trainer reached an optimizer step with no step of a torch.distributed.pipelining "
+            "schedule that has preshape on"
+        )
+
+
+def _keep_checkpoints_local() -> None:
+    """A rank can read its part alone. What it saved alone would be damaged, so it saves nothing."""
+    from torch.distributed.checkpoint import Metadata, state_dict_saver, utils
+
+    start = utils._DistWrapper.__init__
+
+    def alone(self: Any, group: Any, use_dist: bool, coordinator_rank: int) -> None:
+        start(self, None, False, 0)
+
+    utils._DistWrapper.__init__ = alone
+    state_dict_saver._save_state_dict = lambda *_, **__: Metadata({})

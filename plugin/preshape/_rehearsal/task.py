@@ -1,0 +1,67 @@
+"""What this process is to rehearse, and its files for the director and for the next stage."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import time
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+
+@dataclass(frozen=True)
+class Task:
+    folder: Path
+    stage: int
+    # The rank of each stage; empty in the process that is to find it.
+    layout: list[int]
+    # The folder of the stage before.
+    upstream: str
+    lengths: list[int]
+    evaluate: bool
+    # Where the caches are filled, if not where the trainer keeps them.
+    staging: str
+    director: int
+
+    def say(self, **event: Any) -> None:
+        with (self.folder / "events").open("a") as file:
+            file.write(json.dumps(event) + "\n")
+
+    def end(self, **event: Any) -> NoReturn:
+        """Nothing more of the trainer may run: no handler, and no later line of its shell script."""
+        self.say(**event)
+        os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+    def fail(self, cause: str) -> NoReturn:
+        self.end(error=cause)
+
+    def hand_on(self, name: str, value: Any) -> None:
+        publish(self.folder / name, value)
+
+    def take_over(self, name: str) -> Any:
+        path = Path(self.upstream, name)
+        while not path.exists():
+            if not Path(f"/proc/{self.director}").exists():
+                self.fail("preshape warm has gone")
+            time.sleep(0.02)
+        value = torch.load(path, weights_only=False, mmap=True)
+        path.unlink()
+        return value
+
+
+def publish(path: Path, value: Any) -> None:
+    draft = path.with_name(f"{path.name}.{os.getpid()}")
+    torch.save(value, draft)
+    draft.rename(path)
+
+
+@cache
+def current() -> Task:
+    path = Path(os.environ["PRESHAPE_REHEARSAL"])
+    return Task(path.parent, **json.loads(path.read_text()))

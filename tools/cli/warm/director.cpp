@@ -1,0 +1,209 @@
+#include "tools/cli/warm/director.h"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <deque>
+#include <fstream>
+#include <list>
+#include <set>
+
+#include "shape_infer/support/error.h"
+#include "shape_infer/support/files.h"
+#include "shape_infer/support/text.h"
+#include "tools/cli/command.h"
+#include "tools/cli/process.h"
+#include "tools/cli/table.h"
+
+namespace preshape::cli {
+namespace {
+
+namespace fs = std::filesystem;
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kLinesShown = 40;
+
+double seconds_since(Clock::time_point then) {
+  return std::chrono::duration<double>(Clock::now() - then).count();
+}
+
+/// One process, which rehearses one stage.
+struct Turn {
+  int64_t rank = 0;
+  int64_t stage = 0;
+  fs::path folder;
+  Process process;
+  Clock::time_point began = Clock::now();
+  /// When it last said something, or still had to wait for the stage before it.
+  Clock::time_point heard = began;
+  std::string phase;
+  /// The last one that nothing caught.
+  std::string exception;
+  size_t events = 0;
+};
+
+/// Rehearses pipelines one after another: that of rank 0, and those of the ranks that differ from it
+/// in their place in a tensor-parallel mesh or on a host.
+class Director {
+ public:
+  Director(const Job& job, fs::path workspace) : job_(job), workspace_(std::move(workspace)) {
+    for (int64_t rank = 0; rank < (job.each_local_rank ? job.local_ranks : 1); ++rank) {
+      wanted_.push_back(rank);
+    }
+  }
+
+  std::vector<Json> run() {
+    for (; !wanted_.empty(); wanted_.pop_front()) {
+      if (!covered_.contains(wanted_.front())) run_pipeline(wanted_.front());
+    }
+    return std::move(results_);
+  }
+
+ private:
+  void run_pipeline(int64_t member) {
+    layout_.clear();
+    last_folder_.clear();
+    next_stage_ = 0;
+    start(member);
+    while (!turns_.empty() || next_stage_ < std::ssize(layout_)) {
+      while (next_stage_ < std::ssize(layout_) && std::ssize(turns_) < job_.processes) {
+        start(layout_[next_stage_]);
+      }
+      pause_briefly();
+      for (Turn& turn : turns_) {
+        if (&turn != &turns_.front()) turn.heard = Clock::now();
+      }
+      // A stage that fails takes the later ones with it, and its error is the one to show.
+      turns_.remove_if([this](Turn& turn) { return follow(turn); });
+    }
+  }
+
+  std::map<std::string, std::string> variables(int64_t rank, const fs::path& task) const {
+    const int64_t hosts = (job_.world_size + job_.local_ranks - 1) / job_.local_ranks;
+    std::map<std::string, std::string> all = {
+        {"RANK", cat(rank)},
+        {"ROLE_RANK", cat(rank)},
+        {"WORLD_SIZE", cat(job_.world_size)},
+        {"ROLE_WORLD_SIZE", cat(job_.world_size)},
+        {"LOCAL_RANK", cat(rank % job_.local_ranks)},
+        {"LOCAL_WORLD_SIZE", cat(job_.local_ranks)},
+        {"GROUP_RANK", cat(rank / job_.local_ranks)},
+        {"GROUP_WORLD_SIZE", cat(hosts)},
+        {"ROLE_NAME", "default"},
+        {"MASTER_ADDR", "127.0.0.1"},
+        {"MASTER_PORT", "0"},
+        {"TORCHELASTIC_RUN_ID", "preshape-warm"},
+        {"TORCHELASTIC_RESTART_COUNT", "0"},
+        {"TORCHELASTIC_MAX_RESTARTS", "0"},
+        {"TORCH_DEVICE_BACKEND_AUTOLOAD", "1"},
+        {"PYTHONUNBUFFERED", "1"},
+        {"PRESHAPE", "1"},
+        {"PRESHAPE_BUNDLE", ""},
+        {"PRESHAPE_REHEARSAL", task}};
+    // As torchrun does for several ranks on a host. Kernels for the CPU depend on it.
+    if (std::getenv("OMP_NUM_THREADS") == nullptr && (job_.local_ranks > 1 || !job_.each_local_rank)) {
+      all["OMP_NUM_THREADS"] = "1";
+    }
+    return all;
+  }
+
+  void start(int64_t rank) {
+    const fs::path folder = workspace_ / cat(started_++);
+    fs::create_directory(folder);
+    const Json task = {{"stage", next_stage_}, {"layout", layout_},
+                       {"upstream", next_stage_ > 0 ? last_folder_.string() : ""},
+                       {"lengths", job_.lengths}, {"evaluate", job_.evaluate},
+                       {"staging", job_.staging.string()}, {"director", ::getpid()}};
+    write_file(folder / "task.json", one_line(task));
+    turns_.push_back({rank, next_stage_++, folder,
+                      Process(job_.command, variables(rank, folder / "task.json"), folder / "log")});
+    last_folder_ = folder;
+    tell(cat(name(turns_.back()), ": starting the trainer\n"));
+  }
+
+  std::string name(const Turn& turn) const {
+    if (layout_.empty()) return cat("rank ", turn.rank);
+    return cat("stage ", turn.stage, " of ", layout_.size(), " (rank ", turn.rank, ')');
+  }
+
+  [[noreturn]] void fail(Turn& turn, const std::string& what) const {
+    show_log(turn.folder / "log", kLinesShown);
+    throw Error(cat(name(turn), ' ', what));
+  }
+
+  std::string because(const std::string& cause) const {
+    return cat("failed under --world-size ", job_.world_size, ": ", printable(cause));
+  }
+
+  void adopt_layout(const Json& event) {
+    layout_ = event.at("layout").get<std::vector<int64_t>>();
+    covered_.insert(layout_.begin(), layout_.end());
+    for (const Json& peer : event.at("peers")) wanted_.push_back(peer.get<int64_t>());
+    if (layout_.at(0) != turns_.front().rank) next_stage_ = 0;
+  }
+
+  /// Returns whether the turn is over.
+  bool follow(Turn& turn) {
+    const std::optional<std::string> ending = turn.process.ending();
+    std::ifstream file(turn.folder / "events");
+    size_t number = 0;
+    for (std::string line; std::getline(file, line) && !file.eof();) {
+      if (number++ < turn.events) continue;
+      ++turn.events;
+      turn.heard = Clock::now();
+      Json event = parse_json(line);
+      if (event.contains("layout")) {
+        if (layout_.empty()) adopt_layout(event);
+        if (layout_.at(turn.stage) != turn.rank) return true;
+      } else if (event.contains("error")) {
+        fail(turn, because(event.at("error").get<std::string>()));
+      } else if (event.contains("exception")) {
+        turn.exception = event.at("exception").get<std::string>();
+      } else if (event.contains("phase")) {
+        turn.phase = printable(event.at("phase").get<std::string>());
+        tell(cat(name(turn), ": ", turn.phase, '\n'));
+      } else if (event.contains("alive")) {
+        // The trainer's workers say this too, when they import torch.
+        if (turn.phase.empty()) turn.phase = "running the trainer up to its first step";
+      } else {
+        event.update({{"stage", turn.stage}, {"rank", turn.rank}, {"seconds", seconds_since(turn.began)}});
+        results_.push_back(std::move(event));
+        tell(cat(name(turn), ": done in ", duration_text(seconds_since(turn.began)), '\n'));
+        return true;
+      }
+    }
+    const std::string where = turn.phase.empty()
+        ? "without loading preshape; the command must be a Python trainer whose environment has it"
+        : cat("while ", turn.phase);
+    if (ending && !turn.exception.empty()) fail(turn, because(turn.exception));
+    if (ending == "" && !turn.phase.empty()) {
+      fail(turn, "ended without a step of a torch.distributed.pipelining schedule that has preshape on");
+    }
+    if (ending) fail(turn, cat(ending->empty() ? "ended" : *ending, ' ', where));
+    if (seconds_since(turn.heard) > job_.timeout_seconds) {
+      fail(turn, cat("made no progress for ", duration_text(job_.timeout_seconds), " (--timeout) ", where));
+    }
+    return false;
+  }
+
+  const Job& job_;
+  fs::path workspace_;
+  /// Ranks whose pipelines are to be rehearsed, and those of the pipelines that were.
+  std::deque<int64_t> wanted_;
+  std::set<int64_t> covered_;
+  /// For each stage of the current pipeline, its rank; empty until a process has said.
+  std::vector<int64_t> layout_;
+  int64_t next_stage_ = 0;
+  int64_t started_ = 0;
+  fs::path last_folder_;
+  std::list<Turn> turns_;
+  std::vector<Json> results_;
+};
+
+}  // namespace
+
+std::vector<Json> rehearse(const Job& job, const fs::path& workspace) {
+  return Director(job, workspace).run();
+}
+
+}  // namespace preshape::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "shape_infer/support/json.h"
+
+namespace preshape::cli {
+
+/// What `preshape warm` was asked to rehearse.
+struct Job {
+  std::vector<std::string> command;
+  int64_t world_size = 0;
+  /// Ranks on each host, and whether each of those must be rehearsed.
+  int64_t local_ranks = 1;
+  bool each_local_rank = false;
+  int64_t processes = 1;
+  double timeout_seconds = 0;
+  std::vector<int64_t> lengths;
+  bool evaluate = false;
+  /// Where the caches are filled, if not where the trainer keeps them.
+  std::filesystem::path staging;
+};
+
+/// Runs the trainer once for each stage, and returns what each run found, in order. The other side
+/// is preshape/_rehearsal. Throws Error if a stage fails, and Interrupted; no process is left then.
+std::vector<Json> rehearse(const Job& job, const std::filesystem::path& workspace);
+
+}  // namespace preshape::cli

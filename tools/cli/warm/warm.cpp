@@ -1,0 +1,137 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <set>
+#include <sstream>
+
+#include "shape_infer/support/error.h"
+#include "shape_infer/support/files.h"
+#include "shape_infer/support/text.h"
+#include "tools/cli/command.h"
+#include "tools/cli/process.h"
+#include "tools/cli/table.h"
+#include "tools/cli/warm/director.h"
+#include "tools/cli/warm/findings.h"
+
+namespace preshape::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int64_t kDefaultTimeout = 1800;
+constexpr int64_t kMaxRanks = int64_t{1} << 20U;
+constexpr int64_t kMaxLength = int64_t{1} << 24U;
+constexpr size_t kMaxLengths = 64;
+
+std::vector<std::string> split_at(const std::string& text, char separator) {
+  std::vector<std::string> items;
+  std::istringstream stream(text + separator);
+  for (std::string item; std::getline(stream, item, separator);) items.push_back(item);
+  return items;
+}
+
+/// "A:B" is A, twice that and so on, and B. "A:B:STEP" is every STEP from A, and B.
+std::vector<int64_t> read_lengths(const Arguments& arguments) {
+  std::set<int64_t> lengths;
+  for (const std::string& item : split_at(join(arguments.all("--lengths"), ","), ',')) {
+    if (trim(item).empty()) continue;
+    std::vector<int64_t> parts;
+    for (const std::string& part : split_at(item, ':')) {
+      parts.push_back(whole_number("--lengths", part, kMaxLength));
+    }
+    const int64_t last = parts[std::min<size_t>(1, parts.size() - 1)];
+    if (parts.size() > 3 || parts[0] > last) {
+      throw Error(cat("--lengths takes lengths and rising ranges, as in 96,128:2048:64, but got ", printable(item)));
+    }
+    for (int64_t length = parts[0]; length < last && lengths.size() <= kMaxLengths;) {
+      lengths.insert(length);
+      length += parts.size() == 3 ? parts[2] : length;
+    }
+    lengths.insert(last);
+  }
+  if (lengths.size() > kMaxLengths) throw Error(cat("--lengths names more than ", kMaxLengths, " lengths"));
+  return {lengths.begin(), lengths.end()};
+}
+
+Job read_job(const Arguments& arguments) {
+  if (!arguments.has("--world-size")) throw Error("warm needs --world-size, the number of ranks in the real job");
+  const auto number = [&](const char* option, int64_t otherwise, int64_t most) {
+    return arguments.has(option) ? whole_number(option, *arguments.get(option), most) : otherwise;
+  };
+  Job job{.command = arguments.positional, .world_size = number("--world-size", 0, kMaxRanks)};
+  // On a host with GPUs, LOCAL_RANK must name one that exists.
+  const bool has_gpu = fs::exists("/dev/nvidiactl") || fs::exists("/dev/kfd");
+  job.local_ranks = number("--nproc-per-node", has_gpu ? 1 : job.world_size, job.world_size);
+  job.each_local_rank = arguments.has("--nproc-per-node");
+  job.processes = number("--jobs", 1, kMaxRanks);
+  job.timeout_seconds = static_cast<double>(number("--timeout", kDefaultTimeout, INT32_MAX));
+  job.lengths = read_lengths(arguments);
+  job.evaluate = arguments.has("--evaluate");
+  return job;
+}
+
+/// The trainer's Python packs the staged caches, and copies them to where the trainer keeps its own.
+void write_bundle(const Job& job, const std::vector<Json>& results, const fs::path& output) {
+  tell("packing the bundle\n");
+  std::set<Json> homes;
+  for (const Json& result : results) homes.insert(result.at("homes"));
+  const fs::path draft = cat(output.string(), '.', ::getpid(), ".tmp");
+  const fs::path order = job.staging.parent_path() / "order.json";
+  const fs::path log = job.staging.parent_path() / "log";
+  write_file(order, one_line({{"staging", job.staging.string()}, {"draft", draft.string()},
+                              {"facts", results.front().at("facts")}, {"homes", homes}}));
+  try {
+    const auto python = results.front().at("python").get<std::string>();
+    const std::string failure = run_process({python, "-m", "preshape._bundle", order}, {}, log);
+    if (!failure.empty()) {
+      show_log(log, 1);
+      throw Error(cat("packing ", printable(output.string()), ' ', failure));
+    }
+    fs::rename(draft, output);
+  } catch (...) {
+    std::error_code ignored;
+    fs::remove(draft, ignored);
+    throw;
+  }
+}
+
+int run(const Arguments& arguments) {
+  Job job = read_job(arguments);
+  const std::optional<fs::path> output = output_path(arguments, "--output");
+  if (output && fs::is_other(*output)) throw Error("--output must be a plain file");
+  const auto began = std::chrono::steady_clock::now();
+  const Workspace workspace;
+  if (output) job.staging = workspace.path() / "staging";
+  const std::vector<Json> results = rehearse(job, workspace.path());
+  if (output) write_bundle(job, results, *output);
+  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  const Json stages = stage_findings(results);
+  const Json summary = {{"stages", stages}, {"seconds", seconds}, {"bundle", output ? Json(output->string()) : Json()}};
+  const std::string text = arguments.has("--json") ? pretty(summary)
+      : cat('\n', findings_text(stages), "\nRehearsed in ", duration_text(seconds), ". Start the job with PRESHAPE=1",
+            output ? " and PRESHAPE_BUNDLE=" + printable(output->string()) : "", '\n');
+  std::fputs(text.c_str(), stdout);
+  return 0;
+}
+
+const bool kAdded = add_command({
+    .name = "warm",
+    .help = "Rehearse a job on this host, and fill the caches that it will start from",
+    .positional = "COMMAND",
+    .positional_help = "One rank's command line, with no launcher, after --",
+    .options = {{"--world-size", "N", "The number of ranks in the real job"},
+                {"--lengths", "LIST", "Further lengths, or ranges: 96,128:2048 or 128:2048:64", true},
+                {"--evaluate", "", "Rehearse evaluation too"},
+                {"-o,--output", "FILE", "Pack the caches into a bundle for PRESHAPE_BUNDLE"},
+                {"--jobs", "N", "Stages to rehearse side by side (default 1)"},
+                {"--nproc-per-node", "N", "Rehearse each of a host's N local ranks"},
+                {"--timeout", "SECONDS", cat("Give up on a stage that makes no progress (default ", kDefaultTimeout, ')')},
+                {"--json", "", "Print the findings as JSON"}},
+    .examples = {"preshape warm --world-size 64 -- python train.py --config large.toml",
+                 "preshape warm --world-size 8 --lengths 128:2048 -o job.zip -- python train.py"},
+    .run = run,
+});
+
+}  // namespace
+}  // namespace preshape::cli

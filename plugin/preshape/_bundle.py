@@ -44,7 +44,10 @@ def compile_caches(variables: Mapping[str, str]) -> dict[str, str]:
         "inductor": Path(tempfile.gettempdir(), f"torchinductor_{user}"),
         "triton": Path(os.environ.get("TRITON_HOME", "~")).expanduser() / ".triton/cache",
     }
-    return {part: os.path.abspath(variables.get(name) or defaults[part]) for part, name in VARIABLES.items()}
+    return {
+        part: os.path.abspath(variables.get(name) or defaults[part])
+        for part, name in VARIABLES.items()
+    }
 
 
 def facts_of(device: str) -> dict[str, str]:
@@ -80,7 +83,9 @@ def use(path: str, device: str, cache_dir: str, speaks: bool) -> None:
             ours = facts_of(device)
             for name, theirs in manifest["facts"].items():
                 if theirs != ours.get(name):
-                    raise _Miss(f"it was made for {name} {theirs}, and this job has {ours.get(name)}")
+                    raise _Miss(
+                        f"it was made for {name} {theirs}, and this job has {ours.get(name)}"
+                    )
             _unpack(archive, manifest, homes)
             if any(name.startswith("triton/") for name in archive.namelist()):
                 # Otherwise Inductor moves Triton's cache into its own.
@@ -111,11 +116,16 @@ def skip_needless_headers() -> None:
 
 
 def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
-    if _MANIFEST not in archive.namelist() or archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
+    if (
+        _MANIFEST not in archive.namelist()
+        or archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES
+    ):
         raise ValueError("it is not from `preshape warm --output`")
     manifest = json.loads(archive.read(_MANIFEST))
     if (manifest["format"], manifest["version"]) != (_FORMAT, _VERSION):
-        raise _Miss(f"it has format version {manifest['version']}, and this release reads {_VERSION}")
+        raise _Miss(
+            f"it has format version {manifest['version']}, and this release reads {_VERSION}"
+        )
     return manifest
 
 
@@ -134,7 +144,9 @@ def _members(archive: zipfile.ZipFile) -> dict[str, list[zipfile.ZipInfo]]:
     return parts
 
 
-def _unpack(archive: zipfile.ZipFile, manifest: Any, homes: dict[str, str], replace: bool = False) -> None:
+def _unpack(
+    archive: zipfile.ZipFile, manifest: Any, homes: dict[str, str], replace: bool = False
+) -> None:
     from filelock import FileLock
 
     parts, checked = _members(archive), False
@@ -160,7 +172,13 @@ def _unpack(archive: zipfile.ZipFile, manifest: Any, homes: dict[str, str], repl
             done.touch()
 
 
-def _extract(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], home: Path, manifest: Any, replace: bool) -> None:
+def _extract(
+    archive: zipfile.ZipFile,
+    members: list[zipfile.ZipInfo],
+    home: Path,
+    manifest: Any,
+    replace: bool,
+) -> None:
     for member in members:
         part, *names = PurePosixPath(member.filename).parts
         target = home.joinpath(*names)
@@ -168,7 +186,9 @@ def _extract(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], home: Pat
             continue
         data = archive.read(member)
         if target.name.startswith("__grp__"):  # Triton lists a kernel's files by their whole paths.
-            old, new = (json.dumps(str(p))[1:-1].encode() for p in (f"{manifest['staging']}/{part}", home))
+            old, new = (
+                json.dumps(str(p))[1:-1].encode() for p in (f"{manifest['staging']}/{part}", home)
+            )
             data = data.replace(old, new)
         target.parent.mkdir(parents=True, exist_ok=True)
         draft = target.with_name(f".{uuid.uuid4().hex}.tmp")

@@ -247,8 +247,10 @@ std::vector<TensorSpec> Forecaster::output_formulas() const {
   for (size_t i = 0; i < found->plan.inputs.size(); ++i) {
     const TensorSpec& input = found->plan.inputs[i].tensor;
     for (size_t d = 0; d < input.shape.size(); ++d) {
-      const std::string name = cat(is_symbol_name(input.name) ? input.name : cat("in", i), "_dim", d);
-      if (const auto symbol = input.shape[d].as_symbol()) readable.emplace(*symbol, Expr::symbol(name));
+      const std::string name =
+          cat(is_symbol_name(input.name) ? input.name : cat("in", i), "_dim", d);
+      if (const auto symbol = input.shape[d].as_symbol())
+        readable.emplace(*symbol, Expr::symbol(name));
     }
   }
   std::vector<TensorSpec> outputs = found->plan.boundaries.at(0);

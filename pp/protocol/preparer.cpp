@@ -150,7 +150,8 @@ std::string Preparer::choose(action::Prime& prime) {
 
 std::string Preparer::outlook() const {
   if (setup_->settings.prime == Priming::kNever) return "PRESHAPE_PRIME=0";
-  if (!step().slow_at_first || !is_fresh()) return "it is eager and on the CPU, so it needs no priming";
+  if (!step().slow_at_first || !is_fresh())
+    return "it is eager and on the CPU, so it needs no priming";
   return obstacle(fresh_[0]);
 }
 

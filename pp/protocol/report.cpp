@@ -45,7 +45,9 @@ void read_report(const std::filesystem::path& path, std::vector<StepRecord>& rec
 
 std::string_view mode_name(StepMode mode) { return kModeNames.at(static_cast<size_t>(mode)); }
 
-std::string_view state_name(BoundaryState state) { return kStateNames.at(static_cast<size_t>(state)); }
+std::string_view state_name(BoundaryState state) {
+  return kStateNames.at(static_cast<size_t>(state));
+}
 
 std::string_view outcome_name(CacheOutcome outcome) {
   return kOutcomeNames.at(static_cast<size_t>(outcome));

@@ -54,9 +54,9 @@ std::vector<int64_t> parse_dimensions(const std::string& name, const std::string
 
 void warn_about_unknown_variables() {
   const std::vector<std::string> known = {
-      "PRESHAPE_CACHE_DIR", "PRESHAPE_CACHE_MB",    "PRESHAPE_FIXED_SHAPES", "PRESHAPE_LOG",
-      "PRESHAPE_PLAN",      "PRESHAPE_PRIME",       "PRESHAPE_REPORT",       "PRESHAPE_SAVE_PLAN",
-      "PRESHAPE_STRICT",    "PRESHAPE_VARYING_DIMS", "PRESHAPE_BUNDLE", "PRESHAPE_REHEARSAL"};
+      "PRESHAPE_CACHE_DIR", "PRESHAPE_CACHE_MB",     "PRESHAPE_FIXED_SHAPES", "PRESHAPE_LOG",
+      "PRESHAPE_PLAN",      "PRESHAPE_PRIME",        "PRESHAPE_REPORT",       "PRESHAPE_SAVE_PLAN",
+      "PRESHAPE_STRICT",    "PRESHAPE_VARYING_DIMS", "PRESHAPE_BUNDLE",       "PRESHAPE_REHEARSAL"};
   for (char** item = environ; *item != nullptr; ++item) {
     const std::string_view text(*item);
     const std::string name(text.substr(0, text.find('=')));

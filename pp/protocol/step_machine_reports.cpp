@@ -84,7 +84,8 @@ void StepMachine::send_summary(const std::vector<std::string>& unprimed) {
 }
 
 std::optional<Action> StepMachine::log_summary() {
-  if (!rules_.opening || !leads() || setup_.alone || mode() != StepMode::kPlanned) return std::nullopt;
+  if (!rules_.opening || !leads() || setup_.alone || mode() != StepMode::kPlanned)
+    return std::nullopt;
   while (std::ssize(summaries_) < links_->size()) {
     std::optional<std::string> text = links_->take(std::ssize(summaries_), {Subject::kSummary});
     if (!text) return action::Wait{std::ssize(summaries_), "summary"};

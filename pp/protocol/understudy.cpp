@@ -42,7 +42,8 @@ Prediction Understudy::foreseen(int64_t microbatch) const {
   const Prediction& sent = machine_->downstream(stage_)->forecast()->microbatches.at(microbatch);
   if (sent.state == BoundaryState::kPromised) return sent;
   const Forecast* heard = upstream_.forecast();
-  return machine_->stage(stage_).foresee(microbatch, !heard || heard->microbatches.at(microbatch).exact());
+  return machine_->stage(stage_).foresee(microbatch,
+                                         !heard || heard->microbatches.at(microbatch).exact());
 }
 
 Json Understudy::forecast(bool over) const {
@@ -54,8 +55,11 @@ Json Understudy::forecast(bool over) const {
     microbatches.push_back(handed_on(each.payload));
     microbatches.back()["state"] = static_cast<int64_t>(each.state);
   }
-  return {{"step", sent->step}, {"microbatches", std::move(microbatches)},
-          {"plan_inputs", sent->plan_inputs}, {"compiles", sent->compiles}, {"varying", sent->varying}};
+  return {{"step", sent->step},
+          {"microbatches", std::move(microbatches)},
+          {"plan_inputs", sent->plan_inputs},
+          {"compiles", sent->compiles},
+          {"varying", sent->varying}};
 }
 
 Json Understudy::outputs() const {
@@ -73,7 +77,8 @@ Json Understudy::findings() {
     not_primed_ = machine_->preparer(stage_).outlook();
     if (boundary != nullptr) first_ = boundary->activations(0)->tensors;
   }
-  Json found = {{"boundary", nullptr}, {"primed", not_primed_->empty()}, {"not_primed", *not_primed_}};
+  Json found = {
+      {"boundary", nullptr}, {"primed", not_primed_->empty()}, {"not_primed", *not_primed_}};
   if (boundary == nullptr) return found;
   const Forecaster& stage = machine_->stage(stage_);
   for (int64_t m = 0; boundary->activations(m) != nullptr; ++m) {
@@ -89,7 +94,8 @@ Json Understudy::findings() {
                        {"shape", first_[i].shape},
                        {"bytes", byte_count(first_[i])}});
   }
-  found["boundary"] = {{"state", state_name(weakest_)}, {"tensors", std::move(tensors)}, {"obstacle", obstacle_}};
+  found["boundary"] = {
+      {"state", state_name(weakest_)}, {"tensors", std::move(tensors)}, {"obstacle", obstacle_}};
   return found;
 }
 

@@ -262,7 +262,8 @@ class Function {
   /// A tensor's method costs the host less than the operator's call, and these mean the same.
   bool is_method(const Node& node) const {
     constexpr std::string_view kMethods =
-        " add.Tensor contiguous.default div.Tensor expand.default matmul.default mean.dim mul.Tensor "
+        " add.Tensor contiguous.default div.Tensor expand.default matmul.default mean.dim "
+        "mul.Tensor "
         "neg.default permute.default pow.Tensor_Scalar reshape.default rsqrt.default sub.Tensor "
         "to.dtype transpose.int unsqueeze.default view.default ";
     if (nested_ || aten_name(node).empty() || node.arguments.empty() ||
@@ -271,7 +272,8 @@ class Function {
       return false;
     }
     const auto* self = std::get_if<ValueId>(&node.arguments[0].argument.value);
-    return self != nullptr && std::holds_alternative<TensorType>(context_.outline.types[self->index]);
+    return self != nullptr &&
+           std::holds_alternative<TensorType>(context_.outline.types[self->index]);
   }
 
   void add_node(const Node& node) {
@@ -293,7 +295,9 @@ class Function {
       line(cat(arguments[0], ".data.copy_(", arguments[1], ".detach())"));
     } else if (is_method(node)) {
       const std::string_view method = may_reshape(node) ? "reshape" : aten_name(node);
-      assign(node.outputs, false, cat(arguments[0], '.', method, '(', join(std::span(arguments).subspan(1)), ')'), node.source);
+      assign(node.outputs, false,
+             cat(arguments[0], '.', method, '(', join(std::span(arguments).subspan(1)), ')'),
+             node.source);
     } else {
       const std::string target =
           operator_name(may_reshape(node) ? "aten.reshape.default" : node.target);

@@ -19,7 +19,9 @@ def train(named):
 def make(folder, name="inductor/ab/kernel.py", **facts):
     manifest = {"format": "preshape-bundle", "version": 1, "id": "0" * 32, "staging": "/made/here"}
     with zipfile.ZipFile(folder / "job.zip", "w") as archive:
-        archive.writestr("manifest.json", json.dumps(manifest | {"facts": _bundle.facts_of("cpu") | facts}))
+        archive.writestr(
+            "manifest.json", json.dumps(manifest | {"facts": _bundle.facts_of("cpu") | facts})
+        )
         archive.writestr("triton/cd/__grp__kernel.json", '["/made/here/triton/cd/kernel.cubin"]')
         archive.writestr(name, "kernel text")
     return folder / "job.zip"
@@ -59,7 +61,9 @@ def test_a_bundle_that_cannot_serve_costs_one_warning_and_writes_nothing(fault, 
     facts = {"version": {"PyTorch": "2.9"}, "device": {"the device": "H100"}}
     bundle = make(tmp_path, names.get(fault, "inductor/ab/kernel.py"), **facts.get(fault, {}))
     whole = bundle.read_bytes()
-    bundle.write_bytes({"flipped": whole.replace(b"l text", b"l test"), "cut": whole[:200]}.get(fault, whole))
+    bundle.write_bytes(
+        {"flipped": whole.replace(b"l text", b"l test"), "cut": whole[:200]}.get(fault, whole)
+    )
     if fault == "absent":
         bundle.unlink()
     log = start(tmp_path, bundle)

@@ -144,8 +144,14 @@ def test_an_interrupt_ends_the_trainer():
 
 def test_a_bundle_adds_a_rehearsed_column():
     Path("job.zip").touch()
-    script = TRAINER.replace("[setting] *", '["warm" if os.environ["PRESHAPE_BUNDLE"] else setting] *')
-    summary = json.loads(timed("--json", "--runs", "1", "--bundle", "job.zip", script=script).stdout)
-    assert summary["rehearsed"]["first_step_speedup"]["median"] == pytest.approx(8 / 6)  # The fourth call is slow.
+    script = TRAINER.replace(
+        "[setting] *", '["warm" if os.environ["PRESHAPE_BUNDLE"] else setting] *'
+    )
+    summary = json.loads(
+        timed("--json", "--runs", "1", "--bundle", "job.zip", script=script).stdout
+    )
+    assert summary["rehearsed"]["first_step_speedup"]["median"] == pytest.approx(
+        8 / 6
+    )  # The fourth call is slow.
     assert len({line.split()[1] for line in Path("calls").read_text().splitlines()}) == 4
     assert "there is no absent.zip" in timed("--bundle", "absent.zip").stderr

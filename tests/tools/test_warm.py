@@ -62,7 +62,11 @@ def test_a_v_schedule_with_an_untraceable_stage_then_starts_warm():
     quirks = "ZBVZeroBubble", "branches", "evaluates"
     stages = findings("--world-size 2 --evaluate --jobs 2", *quirks)
     assert [stage["rank"] for stage in stages] == [0, 1, 1, 0]
-    assert [stage["boundary"]["state"] for stage in stages[:3]] == ["learnt", "inferred", "inferred"]
+    assert [stage["boundary"]["state"] for stage in stages[:3]] == [
+        "learnt",
+        "inferred",
+        "inferred",
+    ]
     assert stages[0]["boundary"]["obstacle"].startswith("warm_trainer.py:")
     assert [tensor["bytes"] for tensor in stages[1]["boundary"]["tensors"]] == [864, 144]
     assert len(job(2, *quirks)) == 6
@@ -99,7 +103,11 @@ def test_from_a_bundle_alone_a_job_with_changing_lengths_compiles_nothing_anew(d
     [
         ("--world-size 2", ["1F1B", "alone"], "reached an optimizer step with no step of a"),
         ("--world-size 1", ["1F1B"], "rank 0 failed under --world-size 1: "),
-        ("--world-size 2", ["1F1B", "crashes"], r"(rank 1) failed under --world-size 2: ValueError: no such \x1b"),
+        (
+            "--world-size 2",
+            ["1F1B", "crashes"],
+            r"(rank 1) failed under --world-size 2: ValueError: no such \x1b",
+        ),
     ],
 )
 def test_a_trainer_that_cannot_be_rehearsed_gets_one_message(options, arguments, message):
@@ -125,7 +133,18 @@ def test_bad_commands(options, command, message):
 
 
 def test_ctrl_c_leaves_no_process_and_no_bundle():
-    words = [PRESHAPE, "warm", "--world-size", "2", "-o", "job.zip", "--", *TRAINER, "1F1B", "hangs"]
+    words = [
+        PRESHAPE,
+        "warm",
+        "--world-size",
+        "2",
+        "-o",
+        "job.zip",
+        "--",
+        *TRAINER,
+        "1F1B",
+        "hangs",
+    ]
     process, started = subprocess.Popen(words, stderr=subprocess.PIPE, text=True), Path("started")
     while process.poll() is None and not (started.exists() and started.read_text().endswith("\n")):
         time.sleep(0.1)

@@ -103,7 +103,11 @@ def first_steps(folder: Path, bundled: bool) -> dict[str, float]:
 def depth(folder: Path, jobs: int) -> dict[str, float]:
     summary = rehearse(folder, 16, "--jobs", jobs, own_caches=False)
     first, *others = [stage["compile_seconds"] for stage in summary["stages"]]
-    return {"the rehearsal": summary["seconds"], "compiling stage 0": first, "and the others": sum(others)}
+    return {
+        "the rehearsal": summary["seconds"],
+        "compiling stage 0": first,
+        "and the others": sum(others),
+    }
 
 
 def main() -> None:
@@ -121,7 +125,11 @@ def main() -> None:
     for _ in range(args.runs):
         with tempfile.TemporaryDirectory() as name:
             folder, bundled = Path(name), args.benchmark == "bundle"
-            run = depth(folder, args.jobs) if args.benchmark == "depth" else first_steps(folder, bundled)
+            run = (
+                depth(folder, args.jobs)
+                if args.benchmark == "depth"
+                else first_steps(folder, bundled)
+            )
         for what, seconds in run.items():
             found[what].append(seconds)
     for what, values in found.items():

@@ -54,7 +54,8 @@ bool add_command(Command command);
 /// Throws Error, naming the option, unless `text` is a number from 1 to `most`.
 int64_t whole_number(const std::string& option, const std::string& text, int64_t most);
 /// Checked before the work, which may take hours.
-std::optional<std::filesystem::path> output_path(const Arguments& arguments, const std::string& option);
+std::optional<std::filesystem::path> output_path(const Arguments& arguments,
+                                                 const std::string& option);
 /// Progress, on the standard error stream.
 void tell(const std::string& text);
 

@@ -91,7 +91,9 @@ void end_children() {
       std::string line;
       std::getline(std::ifstream(process.path() / "stat"), line);
       const size_t name_end = line.rfind(')');
-      if (name_end == std::string::npos || std::strtol(&line[name_end] + 3, nullptr, 10) != ::getpid()) continue;
+      if (name_end == std::string::npos ||
+          std::strtol(&line[name_end] + 3, nullptr, 10) != ::getpid())
+        continue;
       const pid_t child = std::stoi(line);
       ::kill(child, SIGKILL);
       found = ::waitpid(child, nullptr, 0) == child;
@@ -136,10 +138,12 @@ std::string run_process(const std::vector<std::string>& command,
     std::this_thread::sleep_for(kPoll);
   }
   if (received != 0) throw Interrupted(received);
-  return ending_text(WIFSIGNALED(status), WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
+  return ending_text(WIFSIGNALED(status),
+                     WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
 }
 
-Process::Process(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables,
+Process::Process(const std::vector<std::string>& command,
+                 const std::map<std::string, std::string>& variables,
                  const std::filesystem::path& log)
     : leader_(spawn(command, variables, log)) {}
 

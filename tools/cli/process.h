@@ -43,8 +43,8 @@ std::string run_process(const std::vector<std::string>& command,
 /// which a trainer might save its state.
 class Process {
  public:
-  Process(const std::vector<std::string>& command, const std::map<std::string, std::string>& variables,
-          const std::filesystem::path& log);
+  Process(const std::vector<std::string>& command,
+          const std::map<std::string, std::string>& variables, const std::filesystem::path& log);
   Process(Process&& other) noexcept;
   ~Process();
 

@@ -34,7 +34,9 @@ def install() -> None:
 def _rendezvous(_url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator[Any]:
     ours = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if rank not in (-1, ours[0]) or size not in (-1, ours[1]):
-        current().fail(f"the trainer joins as rank {rank} of {size}, whatever RANK and WORLD_SIZE say")
+        current().fail(
+            f"the trainer joins as rank {rank} of {size}, whatever RANK and WORLD_SIZE say"
+        )
     yield dist.HashStore(), *ours
 
 

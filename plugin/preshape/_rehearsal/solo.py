@@ -115,7 +115,9 @@ class SoloStep(Executor):
         stage, given = self._stage, self._given[self._stage.stage_index][microbatch]
         if not stage.is_first:
             tensors = [
-                self._layouts.wrap(local.to(stage.device, copy=True), kind).requires_grad_(kind.gradient)
+                self._layouts.wrap(local.to(stage.device, copy=True), kind).requires_grad_(
+                    kind.gradient
+                )
                 for local, kind in received
             ]
             stage.set_local_fwd_input(tuple(tensors), microbatch)

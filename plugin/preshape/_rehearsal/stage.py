@@ -65,7 +65,9 @@ class RehearsalDriver(Driver):
         for training in [first, not first][: 1 + both]:
             with _in_mode(schedule, stage, training):
                 for length in [None, *task.lengths]:
-                    name = ("training" if training else "evaluating") + (f" at length {length}" if length else "")
+                    name = ("training" if training else "evaluating") + (
+                        f" at length {length}" if length else ""
+                    )
                     task.say(phase=name)
                     given = _at_length(arguments, lengths, length) if length else arguments
                     step = SoloStep(*parts, self.recorder, self._primer, given, name, collectives)
@@ -75,7 +77,9 @@ class RehearsalDriver(Driver):
         compiler = sys.modules.get("torch._dynamo.utils")
         return findings | {
             "compiles": compiled_graphs(),
-            "compile_seconds": compiler.calculate_time_spent()["total_wall_time"] if compiler else 0,
+            "compile_seconds": compiler.calculate_time_spent()["total_wall_time"]
+            if compiler
+            else 0,
             "peak_bytes": _peak(device),
             "routes": collectives.routes,
             "reduces": collectives.reduces,
@@ -87,7 +91,9 @@ class RehearsalDriver(Driver):
     def _lengths(self, schedule: Any, stage: Any, arguments: dict[str, Any]) -> list[Length]:
         """Only the first stage's rank has the first input, so each stage hands these on."""
         if stage.is_first:
-            pairs = zip(*schedule._check_inputs(*map(arguments.get, ("arg_mbs", "kwarg_mbs"))), strict=True)
+            pairs = zip(
+                *schedule._check_inputs(*map(arguments.get, ("arg_mbs", "kwarg_mbs"))), strict=True
+            )
             lengths = [Length.of(Arguments(*pair), self._settings.varying_dims) for pair in pairs]
         else:
             lengths = current().take_over("lengths")
@@ -118,7 +124,9 @@ def _find_stage(schedule: Any) -> Any:
     task, stages = current(), {stage.stage_index: stage for stage in topology.stages_of(schedule)}
     some = next(iter(stages.values()))
     layout = [topology.global_rank(some, index) for index in range(some.num_stages)]
-    expected = [index for index, rank in enumerate(task.layout or layout) if rank == dist.get_rank()]
+    expected = [
+        index for index, rank in enumerate(task.layout or layout) if rank == dist.get_rank()
+    ]
     if expected != sorted(stages) or layout != (task.layout or layout):
         raise Error(
             f"preshape: this rank has stages {sorted(stages)} of {some.num_stages}, but a pipeline "

@@ -114,9 +114,12 @@ std::vector<std::string> caveats(const Comparison& comparison) {
 }
 
 int run(const Arguments& arguments) {
-  const int64_t runs = whole_number("--runs", arguments.get("--runs").value_or(cat(kDefaultRuns)), INT32_MAX);
-  if (const auto bundle = arguments.get("--bundle"); bundle && !fs::is_regular_file(expand_home(*bundle))) {
-    throw Error(cat("--bundle needs a file from `preshape warm --output`, but there is no ", printable(*bundle)));
+  const int64_t runs =
+      whole_number("--runs", arguments.get("--runs").value_or(cat(kDefaultRuns)), INT32_MAX);
+  if (const auto bundle = arguments.get("--bundle");
+      bundle && !fs::is_regular_file(expand_home(*bundle))) {
+    throw Error(cat("--bundle needs a file from `preshape warm --output`, but there is no ",
+                    printable(*bundle)));
   }
   const std::optional<fs::path> trace = output_path(arguments, "--trace");
   const std::optional<fs::path> svg = output_path(arguments, "--svg");

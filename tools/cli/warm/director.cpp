@@ -42,8 +42,8 @@ struct Turn {
   size_t events = 0;
 };
 
-/// Rehearses pipelines one after another: that of rank 0, and those of the ranks that differ from it
-/// in their place in a tensor-parallel mesh or on a host.
+/// Rehearses pipelines one after another: that of rank 0, and those of the ranks that differ from
+/// it in their place in a tensor-parallel mesh or on a host.
 class Director {
  public:
   Director(const Job& job, fs::path workspace) : job_(job), workspace_(std::move(workspace)) {
@@ -80,28 +80,28 @@ class Director {
 
   std::map<std::string, std::string> variables(int64_t rank, const fs::path& task) const {
     const int64_t hosts = (job_.world_size + job_.local_ranks - 1) / job_.local_ranks;
-    std::map<std::string, std::string> all = {
-        {"RANK", cat(rank)},
-        {"ROLE_RANK", cat(rank)},
-        {"WORLD_SIZE", cat(job_.world_size)},
-        {"ROLE_WORLD_SIZE", cat(job_.world_size)},
-        {"LOCAL_RANK", cat(rank % job_.local_ranks)},
-        {"LOCAL_WORLD_SIZE", cat(job_.local_ranks)},
-        {"GROUP_RANK", cat(rank / job_.local_ranks)},
-        {"GROUP_WORLD_SIZE", cat(hosts)},
-        {"ROLE_NAME", "default"},
-        {"MASTER_ADDR", "127.0.0.1"},
-        {"MASTER_PORT", "0"},
-        {"TORCHELASTIC_RUN_ID", "preshape-warm"},
-        {"TORCHELASTIC_RESTART_COUNT", "0"},
-        {"TORCHELASTIC_MAX_RESTARTS", "0"},
-        {"TORCH_DEVICE_BACKEND_AUTOLOAD", "1"},
-        {"PYTHONUNBUFFERED", "1"},
-        {"PRESHAPE", "1"},
-        {"PRESHAPE_BUNDLE", ""},
-        {"PRESHAPE_REHEARSAL", task}};
+    std::map<std::string, std::string> all = {{"RANK", cat(rank)},
+                                              {"ROLE_RANK", cat(rank)},
+                                              {"WORLD_SIZE", cat(job_.world_size)},
+                                              {"ROLE_WORLD_SIZE", cat(job_.world_size)},
+                                              {"LOCAL_RANK", cat(rank % job_.local_ranks)},
+                                              {"LOCAL_WORLD_SIZE", cat(job_.local_ranks)},
+                                              {"GROUP_RANK", cat(rank / job_.local_ranks)},
+                                              {"GROUP_WORLD_SIZE", cat(hosts)},
+                                              {"ROLE_NAME", "default"},
+                                              {"MASTER_ADDR", "127.0.0.1"},
+                                              {"MASTER_PORT", "0"},
+                                              {"TORCHELASTIC_RUN_ID", "preshape-warm"},
+                                              {"TORCHELASTIC_RESTART_COUNT", "0"},
+                                              {"TORCHELASTIC_MAX_RESTARTS", "0"},
+                                              {"TORCH_DEVICE_BACKEND_AUTOLOAD", "1"},
+                                              {"PYTHONUNBUFFERED", "1"},
+                                              {"PRESHAPE", "1"},
+                                              {"PRESHAPE_BUNDLE", ""},
+                                              {"PRESHAPE_REHEARSAL", task}};
     // As torchrun does for several ranks on a host. Kernels for the CPU depend on it.
-    if (std::getenv("OMP_NUM_THREADS") == nullptr && (job_.local_ranks > 1 || !job_.each_local_rank)) {
+    if (std::getenv("OMP_NUM_THREADS") == nullptr &&
+        (job_.local_ranks > 1 || !job_.each_local_rank)) {
       all["OMP_NUM_THREADS"] = "1";
     }
     return all;
@@ -110,13 +110,17 @@ class Director {
   void start(int64_t rank) {
     const fs::path folder = workspace_ / cat(started_++);
     fs::create_directory(folder);
-    const Json task = {{"stage", next_stage_}, {"layout", layout_},
+    const Json task = {{"stage", next_stage_},
+                       {"layout", layout_},
                        {"upstream", next_stage_ > 0 ? last_folder_.string() : ""},
-                       {"lengths", job_.lengths}, {"evaluate", job_.evaluate},
-                       {"staging", job_.staging.string()}, {"director", ::getpid()}};
+                       {"lengths", job_.lengths},
+                       {"evaluate", job_.evaluate},
+                       {"staging", job_.staging.string()},
+                       {"director", ::getpid()}};
     write_file(folder / "task.json", one_line(task));
-    turns_.push_back({rank, next_stage_++, folder,
-                      Process(job_.command, variables(rank, folder / "task.json"), folder / "log")});
+    turns_.push_back(
+        {rank, next_stage_++, folder,
+         Process(job_.command, variables(rank, folder / "task.json"), folder / "log")});
     last_folder_ = folder;
     tell(cat(name(turns_.back()), ": starting the trainer\n"));
   }
@@ -166,22 +170,25 @@ class Director {
         // The trainer's workers say this too, when they import torch.
         if (turn.phase.empty()) turn.phase = "running the trainer up to its first step";
       } else {
-        event.update({{"stage", turn.stage}, {"rank", turn.rank}, {"seconds", seconds_since(turn.began)}});
+        event.update(
+            {{"stage", turn.stage}, {"rank", turn.rank}, {"seconds", seconds_since(turn.began)}});
         results_.push_back(std::move(event));
         tell(cat(name(turn), ": done in ", duration_text(seconds_since(turn.began)), '\n'));
         return true;
       }
     }
-    const std::string where = turn.phase.empty()
-        ? "without loading preshape; the command must be a Python trainer whose environment has it"
-        : cat("while ", turn.phase);
+    const std::string where = turn.phase.empty() ? "without loading preshape; the command must be "
+                                                   "a Python trainer whose environment has it"
+                                                 : cat("while ", turn.phase);
     if (ending && !turn.exception.empty()) fail(turn, because(turn.exception));
     if (ending == "" && !turn.phase.empty()) {
-      fail(turn, "ended without a step of a torch.distributed.pipelining schedule that has preshape on");
+      fail(turn,
+           "ended without a step of a torch.distributed.pipelining schedule that has preshape on");
     }
     if (ending) fail(turn, cat(ending->empty() ? "ended" : *ending, ' ', where));
     if (seconds_since(turn.heard) > job_.timeout_seconds) {
-      fail(turn, cat("made no progress for ", duration_text(job_.timeout_seconds), " (--timeout) ", where));
+      fail(turn, cat("made no progress for ", duration_text(job_.timeout_seconds), " (--timeout) ",
+                     where));
     }
     return false;
   }

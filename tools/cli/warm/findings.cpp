@@ -17,13 +17,15 @@ std::string text_at(const Json& object, const char* field) {
 
 bool follows_shapes(const Json& result) {
   const Json& boundary = result.at("boundary");
-  return boundary.is_null() || boundary.at("state") == "promised" || boundary.at("state") == "inferred";
+  return boundary.is_null() || boundary.at("state") == "promised" ||
+         boundary.at("state") == "inferred";
 }
 
 /// A fake collective gives a rank only its own values.
 std::string doubt(const Json& result, bool doubtful_inputs) {
   if (result.at("routes").get<bool>()) {
-    return "its forward exchanges tokens or counts, as expert routing does, so the sizes inside it, its "
+    return "its forward exchanges tokens or counts, as expert routing does, so the sizes inside "
+           "it, its "
            "memory and what it compiles may differ in the job";
   }
   if (result.at("reduces").get<bool>() && !follows_shapes(result)) {
@@ -53,7 +55,8 @@ Json stage_findings(const std::vector<Json>& results) {
 }
 
 std::string findings_text(const Json& stages) {
-  Table table = {{"stage", "rank", "primed", "compiles", "compiling", "peak memory", "boundary", "bytes", "sends"}};
+  Table table = {{"stage", "rank", "primed", "compiles", "compiling", "peak memory", "boundary",
+                  "bytes", "sends"}};
   std::string notes;
   for (const Json& stage : stages) {
     const std::string index = cat(stage.at("stage").get<int64_t>());
@@ -72,11 +75,13 @@ std::string findings_text(const Json& stages) {
       sent.push_back(cat(text_at(tensor, "dtype"), ' ', formula.empty() ? shape : formula));
       bytes += tensor.at("bytes").get<double>();
     }
-    table.push_back({index, cat(stage.at("rank").get<int64_t>()), stage.at("primed").get<bool>() ? "yes" : "no",
-                     cat(stage.at("compiles").get<int64_t>()), duration_text(stage.at("compile_seconds").get<double>()),
-                     bytes_text(stage.at("peak_bytes").get<double>()),
-                     boundary.is_null() ? "-" : text_at(boundary, "state"),
-                     boundary.is_null() ? "-" : bytes_text(bytes), sent.empty() ? "-" : join(sent)});
+    table.push_back(
+        {index, cat(stage.at("rank").get<int64_t>()), stage.at("primed").get<bool>() ? "yes" : "no",
+         cat(stage.at("compiles").get<int64_t>()),
+         duration_text(stage.at("compile_seconds").get<double>()),
+         bytes_text(stage.at("peak_bytes").get<double>()),
+         boundary.is_null() ? "-" : text_at(boundary, "state"),
+         boundary.is_null() ? "-" : bytes_text(bytes), sent.empty() ? "-" : join(sent)});
   }
   return cat(aligned(table), notes.empty() ? "" : "\n", notes);
 }

@@ -42,7 +42,8 @@ std::vector<int64_t> read_lengths(const Arguments& arguments) {
     }
     const int64_t last = parts[std::min<size_t>(1, parts.size() - 1)];
     if (parts.size() > 3 || parts[0] > last) {
-      throw Error(cat("--lengths takes lengths and rising ranges, as in 96,128:2048:64, but got ", printable(item)));
+      throw Error(cat("--lengths takes lengths and rising ranges, as in 96,128:2048:64, but got ",
+                      printable(item)));
     }
     for (int64_t length = parts[0]; length < last && lengths.size() <= kMaxLengths;) {
       lengths.insert(length);
@@ -50,12 +51,14 @@ std::vector<int64_t> read_lengths(const Arguments& arguments) {
     }
     lengths.insert(last);
   }
-  if (lengths.size() > kMaxLengths) throw Error(cat("--lengths names more than ", kMaxLengths, " lengths"));
+  if (lengths.size() > kMaxLengths)
+    throw Error(cat("--lengths names more than ", kMaxLengths, " lengths"));
   return {lengths.begin(), lengths.end()};
 }
 
 Job read_job(const Arguments& arguments) {
-  if (!arguments.has("--world-size")) throw Error("warm needs --world-size, the number of ranks in the real job");
+  if (!arguments.has("--world-size"))
+    throw Error("warm needs --world-size, the number of ranks in the real job");
   const auto number = [&](const char* option, int64_t otherwise, int64_t most) {
     return arguments.has(option) ? whole_number(option, *arguments.get(option), most) : otherwise;
   };
@@ -71,7 +74,8 @@ Job read_job(const Arguments& arguments) {
   return job;
 }
 
-/// The trainer's Python packs the staged caches, and copies them to where the trainer keeps its own.
+/// The trainer's Python packs the staged caches, and copies them to where the trainer keeps its
+/// own.
 void write_bundle(const Job& job, const std::vector<Json>& results, const fs::path& output) {
   tell("packing the bundle\n");
   std::set<Json> homes;
@@ -79,8 +83,10 @@ void write_bundle(const Job& job, const std::vector<Json>& results, const fs::pa
   const fs::path draft = cat(output.string(), '.', ::getpid(), ".tmp");
   const fs::path order = job.staging.parent_path() / "order.json";
   const fs::path log = job.staging.parent_path() / "log";
-  write_file(order, one_line({{"staging", job.staging.string()}, {"draft", draft.string()},
-                              {"facts", results.front().at("facts")}, {"homes", homes}}));
+  write_file(order, one_line({{"staging", job.staging.string()},
+                              {"draft", draft.string()},
+                              {"facts", results.front().at("facts")},
+                              {"homes", homes}}));
   try {
     const auto python = results.front().at("python").get<std::string>();
     const std::string failure = run_process({python, "-m", "preshape._bundle", order}, {}, log);
@@ -105,12 +111,18 @@ int run(const Arguments& arguments) {
   if (output) job.staging = workspace.path() / "staging";
   const std::vector<Json> results = rehearse(job, workspace.path());
   if (output) write_bundle(job, results, *output);
-  const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+  const double seconds =
+      std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   const Json stages = stage_findings(results);
-  const Json summary = {{"stages", stages}, {"seconds", seconds}, {"bundle", output ? Json(output->string()) : Json()}};
-  const std::string text = arguments.has("--json") ? pretty(summary)
-      : cat('\n', findings_text(stages), "\nRehearsed in ", duration_text(seconds), ". Start the job with PRESHAPE=1",
-            output ? " and PRESHAPE_BUNDLE=" + printable(output->string()) : "", '\n');
+  const Json summary = {{"stages", stages},
+                        {"seconds", seconds},
+                        {"bundle", output ? Json(output->string()) : Json()}};
+  const std::string text =
+      arguments.has("--json")
+          ? pretty(summary)
+          : cat('\n', findings_text(stages), "\nRehearsed in ", duration_text(seconds),
+                ". Start the job with PRESHAPE=1",
+                output ? " and PRESHAPE_BUNDLE=" + printable(output->string()) : "", '\n');
   std::fputs(text.c_str(), stdout);
   return 0;
 }
@@ -121,12 +133,14 @@ const bool kAdded = add_command({
     .positional = "COMMAND",
     .positional_help = "One rank's command line, with no launcher, after --",
     .options = {{"--world-size", "N", "The number of ranks in the real job"},
-                {"--lengths", "LIST", "Further lengths, or ranges: 96,128:2048 or 128:2048:64", true},
+                {"--lengths", "LIST", "Further lengths, or ranges: 96,128:2048 or 128:2048:64",
+                 true},
                 {"--evaluate", "", "Rehearse evaluation too"},
                 {"-o,--output", "FILE", "Pack the caches into a bundle for PRESHAPE_BUNDLE"},
                 {"--jobs", "N", "Stages to rehearse side by side (default 1)"},
                 {"--nproc-per-node", "N", "Rehearse each of a host's N local ranks"},
-                {"--timeout", "SECONDS", cat("Give up on a stage that makes no progress (default ", kDefaultTimeout, ')')},
+                {"--timeout", "SECONDS",
+                 cat("Give up on a stage that makes no progress (default ", kDefaultTimeout, ')')},
                 {"--json", "", "Print the findings as JSON"}},
     .examples = {"preshape warm --world-size 64 -- python train.py --config large.toml",
                  "preshape warm --world-size 8 --lengths 128:2048 -o job.zip -- python train.py"},

@@ -75,7 +75,10 @@ Json Understudy::findings() {
   const Boundary* boundary = machine_->downstream(stage_);
   if (!not_primed_) {
     not_primed_ = machine_->preparer(stage_).outlook();
-    if (boundary != nullptr) first_ = boundary->activations(0)->tensors;
+    if (boundary != nullptr) {
+      first_ = boundary->activations(0)->tensors;
+      formulas_ = machine_->stage(stage_).output_formulas();
+    }
   }
   Json found = {
       {"boundary", nullptr}, {"primed", not_primed_->empty()}, {"not_primed", *not_primed_}};
@@ -85,12 +88,18 @@ Json Understudy::findings() {
     weakest_ = std::max(weakest_, foreseen(m).state);
   }
   if (obstacle_.empty()) obstacle_ = stage.obstacle();
-  const std::vector<TensorSpec> formulas = stage.output_formulas();
+  // A formula may have been fitted only once there were several lengths.
+  const std::vector<TensorSpec> latest = stage.output_formulas();
+  const auto varies = [](const TensorSpec& tensor) {
+    return !std::ranges::all_of(tensor.shape,
+                                [](const Expr& size) { return size.constant().has_value(); });
+  };
+  if (std::ranges::any_of(latest, varies)) formulas_ = latest;
   Json tensors = Json::array();
   for (size_t i = 0; i < first_.size(); ++i) {
-    const bool known = formulas.size() == first_.size() && weakest_ < BoundaryState::kBounded;
+    const bool known = formulas_.size() == first_.size() && weakest_ < BoundaryState::kBounded;
     tensors.push_back({{"dtype", dtype_name(first_[i].dtype)},
-                       {"formula", known ? shape_text(formulas[i].shape) : ""},
+                       {"formula", known ? shape_text(formulas_[i].shape) : ""},
                        {"shape", first_[i].shape},
                        {"bytes", byte_count(first_[i])}});
   }

@@ -34,6 +34,7 @@ class Understudy {
   /// From the first step.
   std::optional<std::string> not_primed_;
   Signature first_;
+  std::vector<TensorSpec> formulas_;
   BoundaryState weakest_ = BoundaryState::kPromised;
   std::string obstacle_;
 };

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 from functools import partial
@@ -215,3 +216,13 @@ def effects():
 
 def test_a_trace_names_the_state_that_the_forward_changes():
     assert run(1, effects)[0].value == ["", "self.calls", "self.map.bias", "self.source"]
+
+
+def first_to_ask_for_a_temporary_folder():
+    tempfile.tempdir = None
+    return Child(tempfile.gettempdir).result(60), tempfile.tempdir
+
+
+def test_a_trace_can_name_the_temporary_folder_without_writing_there(tmp_path):
+    outcomes = run(1, first_to_ask_for_a_temporary_folder, backend=None, TMPDIR=tmp_path)
+    assert values(outcomes) == [(str(tmp_path), None)]

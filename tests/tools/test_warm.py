@@ -78,7 +78,8 @@ def test_a_looped_job_of_64_ranks_is_described_and_fake_routing_is_marked():
     rows = [line.split()[:2] for line in done.stdout.splitlines()[2:6]]
     assert rows == [["0", "0"], ["1", "32"], ["2", "0"], ["3", "32"]]
     assert "float32 [2, arg0_dim1, 12], int64 [2, arg0_dim1]" in done.stdout
-    assert done.stdout.count("UNRELIABLE") == done.stdout.count("stage 1 is UNRELIABLE") == 1
+    assert done.stdout.count("int64 [2, in1_dim1]") == 2
+    assert done.stdout.count("UNRELIABLE") == done.stdout.count("stage 1 may differ") == 1
     assert "stage 3 of 4 (rank 32): training at length 17" in done.stderr
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import select
 import signal
+import tempfile
 import threading
 import time
 import warnings
@@ -110,6 +111,8 @@ def _serve(function: Callable[[], Any], parent: int, pipe: int) -> None:
     try:
         gc.disable()
         torch.set_num_threads(1)
+        # Its search for a folder writes a file, and PyTorch asks for one when it imports its compiler.
+        tempfile.tempdir = tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp"
         with torch._C._DisableTorchDispatch():
             call("isolate", parent, pipe, _LIMIT_SECONDS)
         with open(pipe, "w") as file:

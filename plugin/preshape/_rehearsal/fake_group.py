@@ -44,6 +44,7 @@ def _new_group(make: Any, *args: Any, **kwargs: Any) -> Any:
     """The group goes by the back end's name, so that PyTorch and the trainer act as in the job."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
+    current().await_turn()
     call = inspect.signature(make).bind(*args, **kwargs)
     asked = call.arguments["backend"]
     call.arguments.update(backend=dist.Backend("fake"), backend_options=None, device_id=None)
@@ -83,6 +84,8 @@ class Collectives:
         self._library = torch.library.Library("c10d", "IMPL")
         for name in _ALL_TO_ALL + _OTHERS:
             self._library.impl(name, partial(self._call, name), "BackendSelect", with_keyset=True)
+        # A trace, which runs in a child, must see the operators as the real job has them.
+        os.register_at_fork(after_in_child=self._library._destroy)
 
     @contextmanager
     def watching(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 from typing import Any
@@ -22,10 +23,14 @@ def install() -> None:
     if os.environ.get("TORCHELASTIC_RUN_ID") != "preshape-warm":
         task.fail("the command starts a launcher; give that of one rank, as in: python train.py")
     task.say(alive=True)
+    # Most of a short process goes on imports, and a quarter of those on collections.
+    gc.freeze()
+    gc.set_threshold(200_000)
     caches.stage_compile_caches()
     fake_group.install()
     skip_needless_headers()
     after_import("torch.distributed.checkpoint", _keep_checkpoints_local)
+    torch.nn.modules.module.register_module_parameter_registration_hook(task.await_turn)
     register_optimizer_step_pre_hook(_refuse_training)
     show = sys.excepthook
 

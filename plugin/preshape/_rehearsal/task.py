@@ -44,12 +44,19 @@ class Task:
     def hand_on(self, name: str, value: Any) -> None:
         publish(self.folder / name, value)
 
-    def take_over(self, name: str) -> Any:
-        path = Path(self.upstream, name)
+    def await_turn(self, *_: Any) -> None:
+        """The process was started early, so that its imports overlap the stage before it."""
+        self._await(self.folder / "turn")
+
+    def _await(self, path: Path) -> Path:
         while not path.exists():
             if not Path(f"/proc/{self.director}").exists():
                 self.fail("preshape warm has gone")
             time.sleep(0.02)
+        return path
+
+    def take_over(self, name: str) -> Any:
+        path = self._await(Path(self.upstream, name))
         value = torch.load(path, weights_only=False, mmap=True)
         path.unlink()
         return value

@@ -33,9 +33,9 @@ struct Turn {
   int64_t stage = 0;
   fs::path folder;
   Process process;
-  Clock::time_point began = Clock::now();
+  std::optional<Clock::time_point> began;
   /// When it last said something, or still had to wait for the stage before it.
-  Clock::time_point heard = began;
+  Clock::time_point heard = Clock::now();
   std::string phase;
   /// The last one that nothing caught.
   std::string exception;
@@ -66,13 +66,15 @@ class Director {
     next_stage_ = 0;
     start(member);
     while (!turns_.empty() || next_stage_ < std::ssize(layout_)) {
-      while (next_stage_ < std::ssize(layout_) && std::ssize(turns_) < job_.processes) {
+      // One more process does its imports, and then waits until it may take memory.
+      while (next_stage_ < std::ssize(layout_) && std::ssize(turns_) <= job_.processes) {
         start(layout_[next_stage_]);
       }
-      pause_briefly();
-      for (Turn& turn : turns_) {
-        if (&turn != &turns_.front()) turn.heard = Clock::now();
+      for (int64_t place = 0; Turn& turn : turns_) {
+        if (place > 0) turn.heard = Clock::now();
+        if (place++ < job_.processes && !turn.began) begin(turn);
       }
+      pause_briefly();
       // A stage that fails takes the later ones with it, and its error is the one to show.
       turns_.remove_if([this](Turn& turn) { return follow(turn); });
     }
@@ -122,7 +124,12 @@ class Director {
         {rank, next_stage_++, folder,
          Process(job_.command, variables(rank, folder / "task.json"), folder / "log")});
     last_folder_ = folder;
-    tell(cat(name(turns_.back()), ": starting the trainer\n"));
+  }
+
+  void begin(Turn& turn) const {
+    turn.began = Clock::now();
+    write_file(turn.folder / "turn", "");
+    tell(cat(name(turn), ": starting the trainer\n"));
   }
 
   std::string name(const Turn& turn) const {
@@ -170,10 +177,11 @@ class Director {
         // The trainer's workers say this too, when they import torch.
         if (turn.phase.empty()) turn.phase = "running the trainer up to its first step";
       } else {
-        event.update(
-            {{"stage", turn.stage}, {"rank", turn.rank}, {"seconds", seconds_since(turn.began)}});
+        event.update({{"stage", turn.stage},
+                      {"rank", turn.rank},
+                      {"seconds", seconds_since(turn.began.value())}});
         results_.push_back(std::move(event));
-        tell(cat(name(turn), ": done in ", duration_text(seconds_since(turn.began)), '\n'));
+        tell(cat(name(turn), ": done in ", duration_text(seconds_since(turn.began.value())), '\n'));
         return true;
       }
     }

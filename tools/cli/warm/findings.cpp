@@ -1,5 +1,7 @@
 #include "tools/cli/warm/findings.h"
 
+#include <map>
+
 #include "shape_infer/support/text.h"
 #include "tools/cli/table.h"
 
@@ -24,9 +26,7 @@ bool follows_shapes(const Json& result) {
 /// A fake collective gives a rank only its own values.
 std::string doubt(const Json& result, bool doubtful_inputs) {
   if (result.at("routes").get<bool>()) {
-    return "its forward exchanges tokens or counts, as expert routing does, so the sizes inside "
-           "it, its "
-           "memory and what it compiles may differ in the job";
+    return "its forward exchanges tokens or counts, as expert routing does, and got only its own";
   }
   if (result.at("reduces").get<bool>() && !follows_shapes(result)) {
     return "its outputs were learnt from a forward whose collectives were fake";
@@ -57,16 +57,17 @@ Json stage_findings(const std::vector<Json>& results) {
 std::string findings_text(const Json& stages) {
   Table table = {{"stage", "rank", "primed", "compiles", "compiling", "peak memory", "boundary",
                   "bytes", "sends"}};
-  std::string notes;
+  // The stages that each remark is about.
+  std::map<std::string, std::vector<std::string>> remarks;
   for (const Json& stage : stages) {
     const std::string index = cat(stage.at("stage").get<int64_t>());
     const Json& boundary = stage.at("boundary");
     const auto note = [&](const char* what, const std::string& text) {
-      if (!text.empty()) notes += cat("stage ", index, what, text, '\n');
+      if (!text.empty()) remarks[what + text].push_back(index);
     };
     if (!boundary.is_null()) note(" cannot be traced: ", text_at(boundary, "obstacle"));
     note(" will not be primed: ", text_at(stage, "not_primed"));
-    note(" is UNRELIABLE here: ", text_at(stage, "unreliable"));
+    note(" may differ in the job (UNRELIABLE): ", text_at(stage, "unreliable"));
     std::vector<std::string> sent;
     double bytes = 0;
     for (const Json& tensor : boundary.is_null() ? Json::array() : boundary.at("tensors")) {
@@ -82,6 +83,10 @@ std::string findings_text(const Json& stages) {
          bytes_text(stage.at("peak_bytes").get<double>()),
          boundary.is_null() ? "-" : text_at(boundary, "state"),
          boundary.is_null() ? "-" : bytes_text(bytes), sent.empty() ? "-" : join(sent)});
+  }
+  std::string notes;
+  for (const auto& [remark, indices] : remarks) {
+    notes += cat(indices.size() > 1 ? "stages " : "stage ", join(indices), remark, '\n');
   }
   return cat(aligned(table), notes.empty() ? "" : "\n", notes);
 }

@@ -1,12 +1,16 @@
-"""Sends the compile caches to the staging folder of a bundle, and remembers where they belong."""
+"""The compile caches in a rehearsal: where they are filled, and what their keys have in common."""
 
 from __future__ import annotations
 
 import os
+import sys
+
+import torch
 
 from .._bundle import VARIABLES, compile_caches
-from .task import current
+from .task import current, publish
 
+_CODECACHE = "torch._inductor.codecache"
 # What the variables said before they were replaced.
 _asked: dict[str, str | None] = {}
 
@@ -21,3 +25,18 @@ def stage_compile_caches() -> None:
 
 def homes() -> dict[str, str]:
     return compile_caches({name: value for name, value in _asked.items() if value})
+
+
+def hand_hashes_on() -> None:
+    """Inductor hashes the installed PyTorch and Triton, which would take each stage a while."""
+    if (codecache := sys.modules.get(_CODECACHE)) and hasattr(codecache, "triton_key"):
+        publish(current().folder.parent / "hashes", (codecache.torch_key(), codecache.triton_key()))
+
+
+def take_hashes_over() -> None:
+    path = current().folder.parent / "hashes"
+    if (codecache := sys.modules.get(_CODECACHE)) and path.exists():
+        of_torch, of_triton = torch.load(path)
+        vars(codecache)["triton_key"] = lambda: of_triton
+        codecache.torch_key.clear()
+        codecache.torch_key.set(of_torch)

@@ -23,7 +23,7 @@ def install() -> None:
     if os.environ.get("TORCHELASTIC_RUN_ID") != "preshape-warm":
         task.fail("the command starts a launcher; give that of one rank, as in: python train.py")
     task.say(alive=True)
-    # Most of a short process goes on imports, and a quarter of those on collections.
+    # Most of a short process goes on imports, which collections slow down.
     gc.freeze()
     gc.set_threshold(200_000)
     caches.stage_compile_caches()
@@ -46,6 +46,7 @@ def begin() -> None:
     """The trainer has reached its first step, and will not get control back."""
     global _has_begun
     _has_begun = True
+    gc.freeze()
 
 
 def cause_of(error: BaseException) -> str:

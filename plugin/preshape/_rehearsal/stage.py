@@ -48,6 +48,7 @@ class RehearsalDriver(Driver):
     def _rehearse(self, schedule: Any, stage: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         task, index, device = current(), stage.stage_index, torch.device(stage.device)
         caches.stage_compile_caches()
+        caches.take_hashes_over()
         # No group has another rank to link to.
         alone = Links.of(dist.group.WORLD, [dist.get_rank()])
         Links.of = lambda *_: alone  # type: ignore[method-assign, assignment]
@@ -74,6 +75,8 @@ class RehearsalDriver(Driver):
                     step.run()
                     if training == first:
                         findings = step.ask("findings")
+        if compiled_graphs():
+            caches.hand_hashes_on()
         compiler = sys.modules.get("torch._dynamo.utils")
         return findings | {
             "compiles": compiled_graphs(),

@@ -76,7 +76,7 @@ void end_group(pid_t leader) {
   const auto deadline = std::chrono::steady_clock::now() + kGrace;
   // Under a shell script the leader ends at once, while the launcher below it is still at work.
   while (std::chrono::steady_clock::now() < deadline) {
-    ::waitpid(leader, nullptr, WNOHANG);
+    while (::waitpid(-leader, nullptr, WNOHANG) > 0) continue;
     if (::kill(-leader, 0) != 0) return;
     std::this_thread::sleep_for(kPoll);
   }

@@ -110,6 +110,16 @@ def python_parts(gpus: int) -> dict[str, Command]:
     }
 
 
+def job_parts(gpus: int) -> list[dict[str, Command]]:
+    """Each is a lane of its own. With no GPU they would add nothing to `make test`."""
+    files = {
+        "transformers models, FSDP2 and DDP": "tests/plugin/test_gpu_jobs.py",
+        "a large exported model": "tests/plugin/test_large_example.py",
+        "preshape warm": "tests/tools/test_warm.py",
+    }
+    return [{name: pytest(gpus, file)} for name, file in files.items() if gpus]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=7.5, help="the limit for all of it")
@@ -138,7 +148,7 @@ def main() -> int:
         return results
 
     with ThreadPoolExecutor() as pool:
-        lanes = pool.map(in_turn, [python_parts(gpus), cpp_parts(gpus)])
+        lanes = pool.map(in_turn, [python_parts(gpus), cpp_parts(gpus), *job_parts(gpus)])
         results = [result for lane in lanes for result in lane]
     details = [f"\n===== {result.name} =====\n{result.output}" for result in results]
     args.results.write_text("\n".join([heading, *map(Result.line, results), *details]))

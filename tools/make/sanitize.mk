@@ -1,13 +1,15 @@
 FUZZ_SECONDS ?= 600
 FUZZERS := archive expression plan
 
-.PHONY: sanitize fuzz fuzz-build
+.PHONY: sanitize sanitize-build fuzz fuzz-build
 
 # The GoogleTest suites that need no LibTorch, under AddressSanitizer and UBSan.
-sanitize: .venv/ready
+sanitize: sanitize-build
+	$(BIN)/ctest --preset sanitize --parallel $(JOBS)
+
+sanitize-build: .venv/ready
 	$(BIN)/cmake --preset sanitize --log-level WARNING
 	$(BIN)/cmake --build --preset sanitize
-	$(BIN)/ctest --preset sanitize --parallel $(JOBS)
 
 # Runs each fuzzer for FUZZ_SECONDS, at once under `make -j`. A finding is saved in build/fuzz/.
 # It needs clang++ with its sanitizer runtimes (Debian: clang and libclang-rt-dev).

@@ -60,6 +60,7 @@ def _read_nesting(text: str) -> Any:
 
 def _module_tree(called: list[Any], listed: list[Any], tensors: list[torch.Tensor]) -> Any:
     recipes = {each["path"]: each for each in called}
+    with_buffers = {each["name"].rpartition(".")[0] for each in listed if not each["parameter"]}
     children: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for path in [each["name"].rpartition(".")[0] for each in listed] + list(recipes):
         names = path.split(".") if path else []
@@ -69,7 +70,7 @@ def _module_tree(called: list[Any], listed: list[Any], tensors: list[torch.Tenso
     def build(path: str, training: bool) -> nn.Module:
         recipe, names = recipes.get(path, {}), list(children[path])
         numbered = bool(names) and all(map(str.isdecimal, names))
-        if recipe.get("constructor"):
+        if recipe.get("constructor") and path not in with_buffers:
             module = evaluate(recipe["constructor"])
         elif path:
             name = recipe.get("name") or ("ModuleList" if numbered else "Module")
@@ -88,7 +89,6 @@ def _module_tree(called: list[Any], listed: list[Any], tensors: list[torch.Tenso
         if weight["parameter"]:
             owner._parameters[name] = tensor
             continue
-        owner._parameters.pop(name, None)
         owner.register_buffer(name, tensor, persistent=weight["persistent"])
         if tensor.is_meta:
             vars(owner).setdefault(buffers.PENDING, []).append(name)

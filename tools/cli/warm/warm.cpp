@@ -124,6 +124,14 @@ int run(const Arguments& arguments) {
                 ". Start the job with PRESHAPE=1",
                 output ? " and PRESHAPE_BUNDLE=" + printable(output->string()) : "", '\n');
   std::fputs(text.c_str(), stdout);
+  const auto compiled_for_one_gpu = [](const Json& result) {
+    return result.at("compiles") != 0 && result.at("facts").at("the kind of device") != "cpu";
+  };
+  if (!job.each_local_rank && std::ranges::any_of(results, compiled_for_one_gpu)) {
+    tell(
+        "preshape: warning: only LOCAL_RANK 0 was rehearsed, and Inductor's cache tells a host's "
+        "GPUs apart; see --nproc-per-node\n");
+  }
   return 0;
 }
 

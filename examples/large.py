@@ -132,7 +132,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
         stages.append(PipelineStage(module, index, count, device, group=pipeline))
     schedule = ScheduleInterleaved1F1B(stages, args.microbatches, loss_fn=next_token_loss)
     own = Stages([stage.submod for stage in stages], args.lr)
-    state = {"stages": own, "preshape": preshape.attach(schedule, plan), "step": 0}
+    state: dict[str, Any] = {"stages": own, "preshape": preshape.attach(schedule, plan), "step": 0}
     if resumes:
         dcp.load(state, checkpoint_id=checkpoint)
 

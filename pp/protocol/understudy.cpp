@@ -75,10 +75,7 @@ Json Understudy::findings() {
   const Boundary* boundary = machine_->downstream(stage_);
   if (!not_primed_) {
     not_primed_ = machine_->preparer(stage_).outlook();
-    if (boundary != nullptr) {
-      first_ = boundary->activations(0)->tensors;
-      formulas_ = machine_->stage(stage_).output_formulas();
-    }
+    if (boundary != nullptr) first_ = boundary->activations(0)->tensors;
   }
   Json found = {
       {"boundary", nullptr}, {"primed", not_primed_->empty()}, {"not_primed", *not_primed_}};

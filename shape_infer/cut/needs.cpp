@@ -63,9 +63,12 @@ std::vector<std::string> tied_names(const Flow& flow, ValueId weight) {
       if (value.index == weight.index) add(local_name(flow, weight, &node));
     });
   }
-  // A module may hold it and never run, as T5's `shared` does.
-  if (names.size() > 1 || !role.storage.empty()) {
-    for (const size_t twin : twins) add(model.roles[twin].name);
+  // A module may hold it and not use it, as T5's `shared` does, or the parent of BERT's decoder.
+  const bool tied = names.size() > 1 || !role.storage.empty();
+  for (const size_t twin : twins) {
+    const std::string& name = model.roles[twin].name;
+    const std::string_view leaf = std::string_view(role.name).substr(owner(role.name).size());
+    if (tied || name == cat(owner(owner(role.name)), leaf)) add(name);
   }
   return names;
 }

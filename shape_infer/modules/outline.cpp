@@ -4,6 +4,7 @@
 #include <set>
 
 #include "shape_infer/cut/needs.h"
+#include "shape_infer/modules/heads.h"
 #include "shape_infer/support/error.h"
 
 namespace preshape {
@@ -97,7 +98,7 @@ class Outliner {
     } else if (const Graph* body = region_of(node)) {
       add_region(node, *body, own, solver);
     } else {
-      out_.nodes.push_back(node);
+      free_head_count(out_.nodes.emplace_back(node), out_.types, flow_.inference().facts);
       for (uint32_t s = node.scope; own && s != 0; s = scopes_[s].parent) called_[s] = true;
     }
   }

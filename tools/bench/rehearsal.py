@@ -56,7 +56,7 @@ def train(lengths: list[int]) -> None:
         print(json.dumps({"seconds": seconds, "misses": misses.item()}))
 
 
-def on_host(folder: Path, command: list[Any], own_caches: bool = True, **variables: str) -> Any:
+def on_host(folder: Path, command: list[Any], own_caches: bool, **variables: str) -> Any:
     """`folder` stands for a host: all caches and temporary files are in it."""
     folder.mkdir(exist_ok=True)
     variables |= {"TMPDIR": str(folder), "PRESHAPE_CACHE_DIR": f"{folder}/preshape"}
@@ -72,7 +72,9 @@ def trainer(lengths: list[int]) -> list[Any]:
 
 def launch(folder: Path, lengths: list[int], **variables: str) -> Any:
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    return on_host(folder, [sys.executable, *torchrun.split(), *trainer(lengths)], **variables)
+    return on_host(
+        folder, [sys.executable, *torchrun.split(), *trainer(lengths)], True, **variables
+    )
 
 
 def rehearse(folder: Path, ranks: int, *options: Any, own_caches: bool = True) -> Any:
@@ -88,7 +90,7 @@ def first_steps(folder: Path, bundled: bool) -> dict[str, float]:
     host = folder / ("job" if bundled else "rehearsal")
     variables = {"PRESHAPE": "1", "PRESHAPE_BUNDLE": str(folder / "job.zip") if bundled else ""}
     first = launch(host, CHANGING if bundled else ONE, **variables)
-    second = launch(host, CHANGING if bundled else ONE, PRESHAPE="1")
+    second = launch(host, CHANGING if bundled else ONE, **variables)
     if first["misses"]:
         raise SystemExit(f"the rehearsed job missed the compile cache {first['misses']} times")
     return {

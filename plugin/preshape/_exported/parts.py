@@ -17,7 +17,7 @@ from . import buffers
 
 
 class Part(nn.Module):
-    """A module of the traced model. It has those of its weights and children that its stage uses."""
+    """A module of the traced model, with those of its weights and children that its stage uses."""
 
     # What part_class made its class from.
     _recipe: tuple[Any, ...]

@@ -22,7 +22,7 @@ from .parts import Numbered, Part, evaluate, part_class
 def stage_module(program: torch.export.ExportedProgram | Path, plan: Plan, index: int) -> nn.Module:
     """Stage `index` of a program, or of the .pt2 archive at a path, with the model's module tree.
 
-    Its weights have their original names. They are a program's own tensors, or read from an archive.
+    Its weights keep their names. They are a program's own tensors, or read from an archive.
     Stage 0 takes the model's inputs, and a later stage the tensors of the boundary before it. The
     last stage returns the model's output, and any other a tuple of its boundary's tensors.
     """

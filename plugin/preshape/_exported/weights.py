@@ -111,8 +111,8 @@ def load_weights(
             try:
                 dcp.load(wanted, storage_reader=reader, no_dist=True)
             except dcp.CheckpointException as failure:
-                (error, _), *_ = failure.failures.values()
-                raise Error(f"preshape: cannot read {place}: {error}") from error
+                (cause, _), *_ = failure.failures.values()
+                raise Error(f"preshape: cannot read {place}: {cause}") from cause
 
 
 def _suggestion(key: str, keys: list[str]) -> str:

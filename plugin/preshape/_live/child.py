@@ -111,7 +111,7 @@ def _serve(function: Callable[[], Any], parent: int, pipe: int) -> None:
     try:
         gc.disable()
         torch.set_num_threads(1)
-        # Its search for a folder writes a file, and PyTorch asks for one when it imports its compiler.
+        # The search for this folder writes a file, and importing PyTorch's compiler asks for it.
         tempfile.tempdir = tempfile.tempdir or os.environ.get("TMPDIR") or "/tmp"
         with torch._C._DisableTorchDispatch():
             call("isolate", parent, pipe, _LIMIT_SECONDS)

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._bundle import skip_needless_headers
 from .._import_hook import after_import
+from .._native import Error
 from . import caches, fake_group
 from .task import current
 
@@ -54,7 +55,8 @@ def cause_of(error: BaseException) -> str:
     while error.__cause__ is not None and "failed to run" in str(error).lower():
         error = error.__cause__
     text = str(error).strip().removeprefix("preshape: ").partition("\n")[0]
-    return f"{type(error).__name__}: {text}".encode(errors="replace").decode()
+    text = text if isinstance(error, Error) else f"{type(error).__name__}: {text}"
+    return text.encode(errors="replace").decode()
 
 
 def _refuse_training(optimizer: Any, *_: Any) -> None:

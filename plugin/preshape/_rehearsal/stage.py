@@ -51,7 +51,7 @@ class RehearsalDriver(Driver):
         caches.take_hashes_over()
         # No group has another rank to link to.
         alone = Links.of(dist.group.WORLD, [dist.get_rank()])
-        Links.of = lambda *_: alone  # type: ignore[method-assign, assignment]
+        Links.of = lambda *_: alone  # type: ignore[method-assign]
         lengths = self._lengths(schedule, stage, arguments) if task.lengths else []
         machine = Machine(alone, self._solo_setup(stage, lengths))
         if machine.join() != Mode.PLANNED:

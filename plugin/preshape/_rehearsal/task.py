@@ -33,7 +33,7 @@ class Task:
             file.write(json.dumps(event) + "\n")
 
     def end(self, **event: Any) -> NoReturn:
-        """Nothing more of the trainer may run: no handler, and no later line of its shell script."""
+        """Nothing more of the trainer may run: no handler, nor a later line of its shell script."""
         self.say(**event)
         os.killpg(0, signal.SIGKILL)
         os._exit(1)

@@ -153,7 +153,7 @@ class Attachment:
             speaks = os.environ.get("LOCAL_RANK", str(dist.get_rank())) == "0"
             use(settings.bundle, torch.device(stages[0].device).type, settings.cache_dir, speaks)
         driver = kind(adapter, settings, setup, self._checkpoint(), self._prime_inputs)
-        # Stages from PyTorch's tracer have no warm-up round to shadow, and a fake group has no peers.
+        # Stages from pipeline() have no warm-up round to shadow, and a fake group has no peers.
         shadows = settings.activation == Activation.SHADOW and any(map(traced.is_traced, stages))
         if shadows or dist.get_backend(stages[0].group) == "fake":
             driver.leave_to_pytorch()

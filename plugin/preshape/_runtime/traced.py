@@ -71,14 +71,15 @@ def _built_in(stage: Any, shapes: tuple[torch.Size, ...]) -> str:
     ]
     changed = {old: new for old, new in pairs if old != new}
     for node in (node for graph in graphs for node in graph.nodes) if changed else ():
-        schema = getattr(node.target, "_schema", None)
-        for formal, value in zip(schema.arguments if schema else (), node.args, strict=False):
+        if (schema := getattr(node.target, "_schema", None)) is None:
+            continue
+        for formal, value in zip(schema.arguments, node.args, strict=False):
             sized = formal.name in ("size", "shape", "end", "length") or "div" in schema.name
             for size in tree_leaves(value) if sized else ():
                 if isinstance(size, int | float) and size in changed:
                     return (
                         f"stage {stage.stage_index} is given a size of {changed[size]}, but "
-                        f"pipeline() traced it with {size}, which {node.target} has built in; export "
-                        "the model with dynamic sizes, and use preshape.plan and stage_module"
+                        f"pipeline() traced it with {size}, which {node.target} has built in; "
+                        "export it with dynamic sizes, and use preshape.plan and stage_module"
                     )
     return ""

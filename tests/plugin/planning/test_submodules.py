@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+from examples.train import load_model
 from tests.plugin.planning.checks import check_training, export
 from tests.plugin.planning.test_stage_module import Net, Tied
 from tests.plugin.ranks import run
@@ -99,6 +100,21 @@ def tensor_parallel():
 
 def test_a_tensor_parallel_plan_applies_by_the_original_names():
     run(2, tensor_parallel)
+
+
+def llama_with_shared_keys():
+    model, ids = load_model(None), torch.randint(1024, (3, 5))
+    program, mesh = export(model, ids), init_device_mesh("cpu", (2,))
+    plan, expected = preshape.plan(program, ["lm.model.layers.2"]), model(ids)
+    stages = [preshape.stage_module(program, plan, index) for index in (0, 1)]
+    styles = {f"{name}_proj": ColwiseParallel() for name in "qkv"} | {"o_proj": RowwiseParallel()}
+    for block in (block for stage in stages for block in stage.lm.model.layers):
+        parallelize_module(block.self_attn, mesh, styles)
+    torch.testing.assert_close(stages[1](*stages[0](ids)), expected)
+
+
+def test_a_number_of_heads_that_the_export_built_in_follows_the_shard():
+    run(2, llama_with_shared_keys)
 
 
 def twice(m, x):
@@ -204,6 +220,19 @@ def test_stages_from_meta_load_their_weights_and_refuse_unfilled_buffers(kind, f
         first(ids)
     first.kept = model.kept
     torch.testing.assert_close(last(*first(ids)), model(ids))
+
+
+def test_a_bias_that_its_parent_module_also_holds_is_found_under_that_name(tmp_path):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 3)))
+        model[1].bias = model[1][0].bias
+        program = export(model, torch.randn(2, 5, 4))
+    last = preshape.stage_module(program, preshape.plan(program, ["1"]), 1).to_empty(device="cpu")
+    save_file(
+        {"1.0.weight": torch.zeros(3, 4), "1.bias": torch.ones(3)}, tmp_path / "a.safetensors"
+    )
+    preshape.load_weights(last, tmp_path)
+    assert last(torch.randn(2, 5, 4)).eq(1).all()
 
 
 def test_a_checkpoint_that_does_not_fit_is_refused(from_meta, tmp_path):

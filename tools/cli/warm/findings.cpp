@@ -1,5 +1,6 @@
 #include "tools/cli/warm/findings.h"
 
+#include <algorithm>
 #include <map>
 
 #include "shape_infer/support/text.h"
@@ -63,7 +64,9 @@ std::string findings_text(const Json& stages) {
     const std::string index = cat(stage.at("stage").get<int64_t>());
     const Json& boundary = stage.at("boundary");
     const auto note = [&](const char* what, const std::string& text) {
-      if (!text.empty()) remarks[what + text].push_back(index);
+      if (text.empty()) return;
+      std::vector<std::string>& indices = remarks[what + text];
+      if (std::ranges::count(indices, index) == 0) indices.push_back(index);
     };
     if (!boundary.is_null()) note(" cannot be traced: ", text_at(boundary, "obstacle"));
     note(" will not be primed: ", text_at(stage, "not_primed"));

@@ -63,7 +63,8 @@ def facts_of(device: str) -> dict[str, str]:
     if device == "cpu":
         # Kernels are built for the very processor.
         found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        name = f"{found[1] if found else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+        name = found[1] if found else platform.machine()
+        name += f", {torch.backends.cpu.get_cpu_capability()}"
     else:
         name = getattr(torch.get_device_module(device), "get_device_name", str)()
     return facts | {"the device": name}

@@ -101,6 +101,7 @@ class Function {
       line(cat(name(value), " = ", name(value), ".clone()"));
     }
     std::vector<Argument> results;
+    results.reserve(call.results.size());
     for (const ValueId value : call.results) results.push_back({value});
     find_last_uses(call, root ? outline.outputs : results);
     for (size_t i = 0; i < call.steps.size(); ++i) {

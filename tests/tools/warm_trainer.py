@@ -27,11 +27,16 @@ width = [12 if dist.get_rank() == 0 else None]
 dist.broadcast_object_list(width)
 
 
+class Block(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
 class Part(nn.Module):
     def __init__(self, index):
         super().__init__()
         self.index, self.table = index, nn.Embedding(50, width[0])
-        self.block = nn.Sequential(nn.Linear(width[0], width[0]), nn.Tanh())
+        self.block = Block(width[0], width[0])
 
     def forward(self, x, ids=None):
         x, ids = (self.table(x), x) if ids is None else (x + self.table(ids), ids)

@@ -20,8 +20,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int64_t kDefaultTimeout = 1800;
-constexpr int64_t kMaxRanks = int64_t{1} << 20U;
-constexpr int64_t kMaxLength = int64_t{1} << 24U;
+constexpr int64_t kMaxRanks = 1'000'000;
+constexpr int64_t kMaxLength = 100'000'000;
 constexpr size_t kMaxLengths = 64;
 
 std::vector<std::string> split_at(const std::string& text, char separator) {

@@ -74,9 +74,22 @@ def _meshes(modules: list[nn.Module]) -> list[Any]:
     return list(meshes.values())
 
 
+def _places(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
+    """Each of those meshes, with the dimensions that FSDP gathers, along which ranks are alike."""
+    replicated = {
+        id(spec.mesh): getattr(record, "_dp_dim_indices", ())
+        for record in sharded_parameters(modules).values()
+        if (spec := _unsharded_spec(record)) is not None
+    }
+    return [(mesh, replicated.get(id(mesh), ())) for mesh in _meshes(modules)]
+
+
 def describe(modules: list[nn.Module]) -> list[str]:
     # Uneven shards make a local output's size depend on the rank's place in the mesh.
-    places = {f"{mesh.shape}{mesh.get_coordinate()}" for mesh in _meshes(modules)}
+    places = {
+        f"{mesh.shape}{[at for d, at in enumerate(mesh.get_coordinate() or ()) if d not in alike]}"
+        for mesh, alike in _places(modules)
+    }
     policies = [
         f"{policy.param_dtype}{policy.output_dtype}{policy.cast_forward_inputs}"
         for policy in (state._mp_policy for state in _states(modules).values())
@@ -86,7 +99,13 @@ def describe(modules: list[nn.Module]) -> list[str]:
 
 def tensor_parallel_ranks(modules: list[nn.Module]) -> list[int]:
     """The ranks that hold other parts of the modules' weights while the forward runs."""
-    return sorted({rank for mesh in _meshes(modules) for rank in mesh.mesh.flatten().tolist()})
+    ranks: set[int] = set()
+    for mesh, alike in _places(modules):
+        own = enumerate(mesh.get_coordinate() or ())
+        ranks.update(
+            mesh.mesh[tuple(at if d in alike else slice(None) for d, at in own)].flatten().tolist()
+        )
+    return sorted(ranks)
 
 
 def peer_groups(modules: list[nn.Module], training: bool) -> list[dist.ProcessGroup]:

@@ -50,6 +50,8 @@ class Nccl final : public Transport {
  public:
   explicit Nccl(c10::DeviceIndex index) : device_(c10::kCUDA, index) {
     c10::cuda::set_device(index);
+    // It warns that transfers on one communicator run in turn, and each link has its own.
+    ::setenv("TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING", "0", 0);
   }
 
   // NCCL's set-up has no time-out, so it runs on a thread that can be left behind.

@@ -39,9 +39,10 @@ class Pass {
     };
     // A receive is posted once its peer can send with no more help from this rank. Any sooner, and
     // a call that synchronises the GPU, such as loading a kernel, would wait for it for ever.
+    // Two neighbours may be in such calls at once, so only one direction is posted early at a time.
     const auto post = [&] {
       activations_in_.post(std::min(count, backwards_ + lead(-1)));
-      if (loss_) gradients_in_.post(forwards_ == count ? count : forwards_ - lead(1) + 1);
+      if (loss_ && forwards_ == count) gradients_in_.post(count);
     };
     while ((loss_ ? backwards_ : forwards_) < count) {
       post();

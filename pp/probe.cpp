@@ -78,7 +78,8 @@ void differentiate(const Tensors& outputs, const Tensors& leaves) {
     roots.push_back(output);
     seeds.push_back(output.detach().new_zeros(output.sizes()));
   }
-  if (roots.empty() || leaves.empty()) return;
+  // A view of a parameter requires a gradient even where none is recorded.
+  if (roots.empty() || leaves.empty() || !c10::GradMode::is_enabled()) return;
   torch::autograd::grad(roots, leaves, seeds, std::nullopt, false, true);
 }
 

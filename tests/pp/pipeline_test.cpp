@@ -178,6 +178,32 @@ TEST_P(Training, PrimingChangesNoResult) {
   EXPECT_THAT(run_ranks(ranks(3), body), Each(IsEmpty()));
 }
 
+// A stand-in for a GPU that loads a kernel, and so first waits for every transfer that has begun.
+TEST(Pipeline, EveryRankMaySynchroniseInEveryForwardAndBackward) {
+  const auto body = [](Group& group) {
+    const auto synchronise = [] {
+      for (const auto& work : std::exchange(*transfers_under_way, {})) work->wait();
+    };
+    transfers_under_way.emplace();
+    for (const Schedule schedule : {Schedule::kGPipe, Schedule::k1F1B}) {
+      Stage stage = own_stage(group);
+      stage.parameters.at("mix").register_hook([&](const at::Tensor&) { synchronise(); });
+      stage.forward = [&, inner = stage.forward](const Tensors& got, const Tensors& inputs) {
+        synchronise();
+        return inner(got, inputs);
+      };
+      Pipeline pipeline(group, stage, schedule, kOn);
+      const std::vector<Microbatch> batch = toy::batch({3, 9, 1, 4, 4, 7, 2}, c10::kCPU);
+      pipeline.step(batch, toy::loss);
+      pipeline.evaluate(batch);
+    }
+  };
+  for (const int size : {2, 3, 5}) {
+    EXPECT_THAT(run_ranks({.size = size, .timeout = std::chrono::seconds(20)}, body),
+                Each(IsEmpty()));
+  }
+}
+
 TEST(Pipeline, TheRoundKeepsBuffersAndRandomState) {
   const auto body = [](Group& group) {
     const auto outcome = [&](bool planned) {

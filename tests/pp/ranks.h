@@ -17,6 +17,29 @@
 
 namespace preshape::pp {
 
+/// A transfer that may be waited for more than once.
+class SharedWork final : public c10d::Work {
+ public:
+  explicit SharedWork(c10::intrusive_ptr<Work> real) : real_(std::move(real)) {}
+
+  bool wait(std::chrono::milliseconds timeout = kNoTimeout) override {
+    if (real_) real_->wait(timeout);
+    real_.reset();
+    return true;
+  }
+
+ private:
+  c10::intrusive_ptr<Work> real_;
+};
+
+/// This rank's transfers, while a test stands in for a GPU's synchronisation.
+inline std::optional<std::vector<c10::intrusive_ptr<c10d::Work>>> transfers_under_way;
+
+inline c10::intrusive_ptr<c10d::Work> noted(c10::intrusive_ptr<c10d::Work> work) {
+  if (!transfers_under_way) return work;
+  return transfers_under_way->emplace_back(c10::make_intrusive<SharedWork>(std::move(work)));
+}
+
 /// Passes transfers on to a real back end, and notes the size of each in bytes.
 class CountingBackend final : public c10d::Backend {
  public:
@@ -25,11 +48,11 @@ class CountingBackend final : public c10d::Backend {
 
   c10::intrusive_ptr<c10d::Work> send(std::vector<at::Tensor>& bytes, int peer, int tag) override {
     sizes_.push_back(bytes[0].numel());
-    return real_->send(bytes, peer, tag);
+    return noted(real_->send(bytes, peer, tag));
   }
   c10::intrusive_ptr<c10d::Work> recv(std::vector<at::Tensor>& bytes, int peer, int tag) override {
     sizes_.push_back(bytes[0].numel());
-    return real_->recv(bytes, peer, tag);
+    return noted(real_->recv(bytes, peer, tag));
   }
   void abort() override { real_->abort(); }
   void shutdown() override { real_->shutdown(); }

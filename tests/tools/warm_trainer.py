@@ -19,6 +19,7 @@ name, *quirks = sys.argv[1:]
 on_gpu = torch.cuda.is_available()
 if on_gpu:
     os.environ["NCCL_HOSTID"] = os.environ["RANK"]  # Lets ranks share a GPU.
+    torch.cuda.set_device(0)
 device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 dist.init_process_group("nccl" if on_gpu else "gloo")
 mesh = init_device_mesh(device.type, (2, dist.get_world_size() // 2), mesh_dim_names=("pp", "dp"))

@@ -138,6 +138,9 @@ def main() -> int:
         NCCL_SOCKET_IFNAME="lo",
         HF_HUB_OFFLINE="1",
         OMP_NUM_THREADS="1",
+        # An image may ship PyTorch with no bytecode, which each process would then compile anew.
+        PYTHONPYCACHEPREFIX=f"{KIT}/bytecode",
+        PYTHONDONTWRITEBYTECODE="",
     )
 
     def in_turn(parts: dict[str, Command]) -> list[Result]:

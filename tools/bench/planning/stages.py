@@ -74,10 +74,10 @@ def stepping(width: int, length: int, runs: int) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=3, help="paired runs; ten times that for steps")
+    parser.add_argument("--runs", type=int, default=3, help="paired runs; steps get 30 times more")
     runs = parser.parse_args().runs
     torch.set_num_threads(1)
-    met = [building(runs), stepping(512, 256, 10 * runs), stepping(64, 16, 100 * runs)]
+    met = [building(runs), stepping(512, 256, 30 * runs), stepping(64, 16, 100 * runs)]
     return int(not all(met))
 
 

@@ -1,5 +1,6 @@
 // A zip file goes through the archive reader. Anything else is taken as the graph inside one, which
-// mutation cannot reach through the zip's checksum. What is read is then planned.
+// mutation cannot reach through the zip's checksum. What is read is then planned, and its
+// stages are written as Python.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -8,6 +9,7 @@
 #include "shape_infer/cut/flow.h"
 #include "shape_infer/cut/partition.h"
 #include "shape_infer/cut/planner.h"
+#include "shape_infer/modules/python.h"
 #include "shape_infer/pt2/reader.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/log.h"
@@ -29,7 +31,11 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   log::set_level("off");
   try {
     const Model model = read({data, size});
-    partition(Flow(model, {}), make_plan(model, {.stages = 2}));
+    const Flow flow(model, {});
+    const Modes modes(model);
+    for (const Segment& stage : partition(flow, make_plan(model, {.stages = 2}))) {
+      python_stage(flow, stage, modes);
+    }
   } catch (const Error&) {
     return 0;
   }

@@ -21,12 +21,15 @@ EXPRESSIONS = [
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.layers = torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 2))
+        modal = torch.nn.Dropout(), torch.nn.LayerNorm(2)
+        self.layers = torch.nn.Sequential(torch.nn.Embedding(4, 2), torch.nn.Linear(2, 2), *modal)
+        self.norm = torch.nn.BatchNorm1d(2)
 
     def forward(self, ids):
         with torch.no_grad():
             steps = torch.arange(ids.shape[1])[:, None]
-        hidden = self.layers(ids).add_(steps)
+        hidden = self.norm(self.layers(ids).add_(steps).mT).mT.contiguous()
+        hidden = torch.nn.functional.scaled_dot_product_attention(*[hidden] * 3, dropout_p=0.1)
         return hidden.view(-1, 4) if ids.shape[1] % 2 == 0 else hidden
 
 

@@ -7,7 +7,7 @@ option(PRESHAPE_BUILD_PLUGIN "Build the LibTorch extension behind the Python pac
 option(PRESHAPE_BUILD_PP "Build the pipeline for C++ trainers, and the CMake package" ON)
 option(PRESHAPE_BUILD_TESTS "Build the GoogleTest suites" OFF)
 option(PRESHAPE_BUILD_BENCHMARKS "Build the Google Benchmark programs" OFF)
-option(PRESHAPE_BUILD_BY_FOLDER "Compile each folder as one file: faster, but no use to clang-tidy" ON)
+option(PRESHAPE_BUILD_BY_FOLDER "Compile each folder as one file: faster, except after an edit" ON)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -29,11 +29,16 @@ include(Dependencies)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
                     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
+# Most of a file's compile time goes on third-party headers, which a group reads only once.
+function(preshape_compile_together target group)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${PRESHAPE_BUILD_BY_FOLDER} UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
+endfunction()
+
 add_subdirectory(shape_infer)
 add_subdirectory(pp/protocol)
 add_subdirectory(pp/control)
-set_target_properties(preshape_shape_infer preshape_protocol PROPERTIES
-  UNITY_BUILD ${PRESHAPE_BUILD_BY_FOLDER} UNITY_BUILD_MODE GROUP)
 if(PRESHAPE_BUILD_PLUGIN)
   add_subdirectory(plugin)
 endif()

@@ -11,15 +11,20 @@ endif
 
 .PHONY: install build demo test lint format
 
-.venv/ready: requirements-dev.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+export UV_COMPILE_BYTECODE ?= true
+INSTALL_IN := $(BIN)/uv pip install --quiet --python
+
+.venv/bin/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(shell grep ^uv= requirements-dev.txt)
+
+.venv/ready: requirements-dev.txt | .venv/bin/uv
+	$(INSTALL_IN) .venv -r requirements-dev.txt
 	touch $@
 
 # pip's options for building in build/dev.
 IN_DEV := --quiet --no-index --no-build-isolation --no-deps --config-settings build-dir=build/dev \
   --config-settings cmake.define.PRESHAPE_SOURCES_DIR="$(CURDIR)/build/sources" \
-  --config-settings cmake.define.PRESHAPE_BUILD_BY_FOLDER=OFF \
   $(foreach part,PP TESTS BENCHMARKS,--config-settings cmake.define.PRESHAPE_BUILD_$(part)=ON)
 
 # Builds the extension and the command, and installs them, editable, in .venv.

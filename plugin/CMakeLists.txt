@@ -13,6 +13,7 @@ endfunction()
 
 file(GLOB files CONFIGURE_DEPENDS ops/*.cpp)
 preshape_extension(preshape_ops ${files})
+preshape_compile_together(preshape_ops ops ${files})
 target_link_libraries(preshape_ops PRIVATE preshape_control)
 if(SKBUILD)
   install(TARGETS preshape_ops DESTINATION preshape COMPONENT wheel)

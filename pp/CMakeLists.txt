@@ -1,5 +1,6 @@
 file(GLOB files CONFIGURE_DEPENDS *.cpp replay/*.cpp)
 add_library(preshape_pp STATIC ${files})
+preshape_compile_together(preshape_pp pp ${files})
 target_link_libraries(preshape_pp PUBLIC preshape_control preshape_torchscript preshape::torch)
 target_compile_definitions(preshape_pp PRIVATE AT_PER_OPERATOR_HEADERS)
 # This code only hands tensors to LibTorch, whose headers are slow to optimise.

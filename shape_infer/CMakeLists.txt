@@ -6,9 +6,9 @@ target_compile_features(preshape_shape_infer PUBLIC cxx_std_20)
 target_link_libraries(preshape_shape_infer
   PUBLIC $<BUILD_INTERFACE:preshape_json> PRIVATE ${preshape_libraries})
 
-foreach(folder cache cut modules plan pt2 rules sym)
+foreach(folder cache cut modules plan pt2 rules support sym)
   file(GLOB group ${folder}/*.cpp)
-  set_source_files_properties(${group} PROPERTIES UNITY_GROUP ${folder})
+  preshape_compile_together(preshape_shape_infer ${folder} ${group})
 endforeach()
 
 file(GLOB_RECURSE engine *.cpp *.h)

@@ -4,6 +4,7 @@ include(GoogleTest)
 function(preshape_suite name folder)
   file(GLOB_RECURSE files CONFIGURE_DEPENDS "${folder}/*_test.cpp")
   add_executable(${name} ${files})
+  preshape_compile_together(${name} tests ${files})
   target_link_libraries(${name} PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
   target_compile_definitions(${name} PRIVATE PRESHAPE_TESTS_DIR="${CMAKE_CURRENT_SOURCE_DIR}")
   # Assertions are slow to optimise and gain nothing from it.

@@ -4,6 +4,9 @@ target_link_libraries(preshape_torchscript PUBLIC preshape_shape_infer preshape:
 
 # This code only walks LibTorch's graphs, whose headers are slow to optimise.
 set_source_files_properties(reader.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O0>)
+# GCC 12 takes the alternatives that a moved std::variant does not hold for uninitialised.
+set_source_files_properties(builder.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 # The command again, with this reader. Loading LibTorch takes longer than planning a large model,
 # so the plain command goes without it.

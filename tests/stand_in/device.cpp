@@ -150,14 +150,14 @@ at::Tensor& set(at::Tensor& tensor, at::Storage storage, int64_t offset, c10::In
   return tensor;
 }
 
-at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
   to.is_cpu() ? read() : use();
   if (to.numel() > 0) on_host(to).copy_(on_host(from));
   return to;
 }
 
 at::Tensor copy_and_resize(const at::Tensor& from, const at::Tensor& to) {
-  return copy(from, to.resize_(from.sizes()), false);
+  return copy_from(from, to.resize_(from.sizes()), false);
 }
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -180,7 +180,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("empty_strided", empty_strided);
   library.impl("resize_", resize);
   library.impl("set_.source_Storage_storage_offset", set);
-  library.impl("_copy_from", copy);
+  library.impl("_copy_from", copy_from);
   library.impl("_copy_from_and_resize", copy_and_resize);
   library.impl("as_strided", at::native::as_strided_tensorimpl);
   library.impl("view", at::native::view);

@@ -14,13 +14,13 @@ wheel: .venv/ready
 	$(BIN)/pip wheel $(IN_DEV) --wheel-dir build/wheel/untagged .
 	$(BIN)/auditwheel repair --exclude libtorch_cpu.so --wheel-dir build/wheel build/wheel/untagged/*
 
-$(ENVIRONMENTS)/torch-%/ready:
+$(ENVIRONMENTS)/torch-%/ready: | .venv/bin/uv
 ifeq ($(CONDA),)
 	$(PYTHON) -m venv $(@D)
 else
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge python=3.12 pip
 endif
-	$(@D)/bin/python -m pip install --quiet "torch==$*.*" \
+	$(INSTALL_IN) $(@D) "torch==$*.*" \
 	  $(shell grep -E '^(numpy|pytest|transformers)' requirements-dev.txt)
 	touch $@
 

@@ -11,10 +11,10 @@
 namespace preshape {
 namespace {
 
-using Sizes = std::vector<int64_t>;
+using Extents = std::vector<int64_t>;
 
-StageInputs input(Sizes shape) { return {{{"x", std::move(shape)}}}; }
-Payload output(Sizes shape) { return {{{"", std::move(shape)}}}; }
+StageInputs input(Extents shape) { return {{{"x", std::move(shape)}}}; }
+Payload output(Extents shape) { return {{{"", std::move(shape)}}}; }
 
 TEST(Predictor, FitsSumsProductsAndRoundedSizes) {
   const std::vector<std::function<int64_t(int64_t, int64_t)>> laws = {
@@ -31,7 +31,7 @@ TEST(Predictor, FitsSumsProductsAndRoundedSizes) {
     }
     const Prediction found = Predictor::load(predictor.save()).predict(input({7, 1001}), true);
     ASSERT_EQ(found.state, BoundaryState::kLearnt);
-    EXPECT_EQ(found.payload.tensors[0].shape, (Sizes{7, law(7, 1001)}));
+    EXPECT_EQ(found.payload.tensors[0].shape, (Extents{7, law(7, 1001)}));
   }
 }
 

@@ -30,17 +30,17 @@ constexpr std::string_view kProgram = R"json({"schema_version": {"major": 8, "mi
         "device": {"type": "cpu"},
         "sizes": [{"as_expr": {"expr_str": "Symbol('s7')", "hint": {"as_int": 6}}}]}}}}})json";
 
-Model edited(const std::string& from = "", const std::string& to = "") {
+Model read_with(const std::string& from = "", const std::string& to = "") {
   std::string text(kProgram);
   return parse_program(text.replace(text.find(from), from.size(), to), {});
 }
 
 std::string conditions(const std::string& guard) {
-  return join(edited("[]", "[\"" + guard + "\"]").facts.assumed());
+  return join(read_with("[]", "[\"" + guard + "\"]").facts.assumed());
 }
 
 TEST(Reader, ReadsNamesScopesAndSources) {
-  const Model model = edited();
+  const Model model = read_with();
   const Node& relu = model.graph.nodes[0];
   EXPECT_EQ(relu.target, "aten.relu.default");
   EXPECT_EQ(relu.source, "net.py:12");
@@ -61,20 +61,20 @@ TEST(Reader, FixesTheSizesOfAGuardThatItCannotExpress) {
 }
 
 TEST(Reader, RefusesAMalformedGraph) {
-  EXPECT_ERROR(edited("{", ""), "not valid JSON");
-  EXPECT_ERROR(edited("\"nodes\"", "\"knots\""), "\"nodes\" is missing");
-  EXPECT_ERROR(edited("\"relu\"", "\"x\""), "defines x twice");
-  EXPECT_ERROR(edited("\"relu\"", "\"other\""), "uses relu before it defines it");
-  EXPECT_ERROR(edited("13", "99"), "the input x is not a supported tensor");
-  EXPECT_ERROR(edited("\"hint\"", "\"none\""), "has no traced value");
-  EXPECT_ERROR(edited("as_tensor", "as_sym_int"), "dynamic number");
+  EXPECT_ERROR(read_with("{", ""), "not valid JSON");
+  EXPECT_ERROR(read_with("\"nodes\"", "\"knots\""), "\"nodes\" is missing");
+  EXPECT_ERROR(read_with("\"relu\"", "\"x\""), "defines x twice");
+  EXPECT_ERROR(read_with("\"relu\"", "\"other\""), "uses relu before it defines it");
+  EXPECT_ERROR(read_with("13", "99"), "the input x is not a supported tensor");
+  EXPECT_ERROR(read_with("\"hint\"", "\"none\""), "has no traced value");
+  EXPECT_ERROR(read_with("as_tensor", "as_sym_int"), "dynamic number");
 }
 
 TEST(Reader, HasLimits) {
-  EXPECT_ERROR(edited("[]", std::string(300, '[') + std::string(300, ']')), "nests deeper");
-  EXPECT_ERROR(edited("key,", std::string(300, ';')), "modules nest deeper");
+  EXPECT_ERROR(read_with("[]", std::string(300, '[') + std::string(300, ']')), "nests deeper");
+  EXPECT_ERROR(read_with("key,", std::string(300, ';')), "modules nest deeper");
   const std::vector<std::string> ones(65, R"({"as_int": 1})");
-  EXPECT_ERROR(edited("{\"as_expr\"", join(ones) + ", {\"as_expr\""), "64 dimensions");
+  EXPECT_ERROR(read_with("{\"as_expr\"", join(ones) + ", {\"as_expr\""), "64 dimensions");
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include "shape_infer/cut/needs.h"
 #include "shape_infer/modules/heads.h"
+#include "shape_infer/modules/slices.h"
 #include "shape_infer/support/error.h"
 
 namespace preshape {
@@ -48,6 +49,7 @@ class Outliner {
       add(flow_.model().graph.nodes[index], index >= stage_.begin, solver);
     }
     for (size_t i = 0; i < regions_.size(); ++i) hoist(regions_[regions_.size() - 1 - i]);
+    skip_whole_slices(out_);
     nest();
     for (size_t i = out_.calls.size(); i-- > 0;) connect(out_.calls[i], i == 0);
     std::set<uint32_t> returned;

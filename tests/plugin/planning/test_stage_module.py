@@ -95,6 +95,14 @@ def regions(m, x):
     return {"y": m.c(m.b(frozen)), "rest": [top * bottom]}
 
 
+def sliced(m, x):
+    first = m.a(x)
+    with torch.no_grad():
+        frozen = first[:, :, :] * 2
+    wide = first[:, :, None, :].expand(-1, -1, 2, -1)
+    return m.c(m.b(wide[:, :, ::2, :].sum(2) + first[:, :, 1:][:, :, 0, None] + frozen))
+
+
 def routed(m, x):
     first = m.a(x)
     chosen = first[first[..., 0] > 0]
@@ -132,6 +140,7 @@ def within(m, x):
         (residual, [2, 1]),
         (transposed, [2, 2]),
         (regions, [3, 3]),
+        (sliced, [1, 1]),
     ],
 )
 def test_stages_train_as_the_model_does(run, sent):
@@ -185,6 +194,18 @@ def test_a_stage_holds_its_own_weights_under_their_names():
         [],
         [("head.weight", [0, 2])],
     ]
+
+
+def test_a_stage_does_not_pay_for_slices_that_take_everything():
+    model = Net(lambda m, x: m.c(m.b(m.a(x)[:, :, None, :].expand(-1, -1, 2, -1).sum(2))))
+    program = export(model, torch.randn(2, 3, 4))
+    assert torch.ops.aten.slice.Tensor in [node.target for node in program.graph.nodes]
+    stage = preshape.stage_module(program, preshape.plan(program, split=["b"]), 0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        stage(torch.randn(5, 7, 4))[0].sum().backward()
+    called = {event.name for event in profile.events()}
+    assert "aten::expand" in called
+    assert not called & {"aten::slice", "aten::slice_backward"}
 
 
 def test_a_stage_follows_its_device():

@@ -1,4 +1,4 @@
-// Cuts a forked child off from all that it shares with the trainer.
+// Forks a child that the trainer does not notice, and cuts it off from all that the two share.
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -17,7 +17,6 @@
 #include <sstream>
 #include <vector>
 
-#include "plugin/ops/operator.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 
@@ -120,26 +119,63 @@ void forbid_effects() {
           "filter system calls");
 }
 
-/// In a child of `parent`, which keeps one descriptor and may live for `seconds`.
-void isolate(int64_t parent, int64_t kept, int64_t seconds) {
+/// Every signal is blocked on entry, and only the alarm is let through.
+void isolate(pid_t parent, int kept, int seconds, bool background) {
   require(::prctl(PR_SET_PDEATHSIG, SIGKILL) == 0, "end with the trainer");
   if (::getppid() != parent) ::_exit(1);
+  ::setpgid(0, 0);
+  // If memory runs out, the kernel should end this process and not the trainer.
+  std::ofstream("/proc/self/oom_score_adj") << 1000;
+  // This comes before the priority drops, since the trainer cannot close what the child holds.
+  cut_descriptors(kept);
+  const sched_param idle{};
+  if (background) ::sched_setscheduler(0, SCHED_IDLE, &idle);
   for (int number = 1; number < NSIG; ++number) std::signal(number, SIG_DFL);
-  sigset_t none;
-  ::sigemptyset(&none);
-  ::sigprocmask(SIG_SETMASK, &none, nullptr);
+  sigset_t alarm;
+  ::sigemptyset(&alarm);
+  ::sigaddset(&alarm, SIGALRM);
+  ::sigprocmask(SIG_UNBLOCK, &alarm, nullptr);
   ::alarm(static_cast<unsigned>(seconds));
   const rlimit no_core{0, 0};
   ::setrlimit(RLIMIT_CORE, &no_core);
-  // If memory runs out, the kernel should end this process and not the trainer.
-  std::ofstream("/proc/self/oom_score_adj") << 1000;
-  cut_descriptors(static_cast<int>(kept));
   cut_shared_memory();
   forbid_effects();
 }
 
 }  // namespace
 
-PRESHAPE_OP(isolate, "(int parent, int kept, int seconds) -> ()")
+/// Returns the child's pid, or 0 in the child, or -errno. The child keeps only the descriptor
+/// `kept`, to which it writes the reason if it cannot be isolated. It may live for `seconds`.
+///
+/// fork() would run every library's at-fork handler in the trainer, so this makes the system call
+/// itself. It asks for no SIGCHLD, so only a wait with __WCLONE sees the child or frees its pid.
+/// A lock that another thread holds, even one of malloc's, stays held in the child.
+///
+/// It is no operator, because the caller must hold the GIL until the child has run `after_fork`.
+extern "C" [[gnu::visibility("default")]] int preshape_fork(int kept, int seconds, bool background,
+                                                            void (*after_fork)()) {
+  const pid_t parent = ::getpid();
+  // The kernel updates the C library's record of the thread's id, as it does for fork().
+  pid_t* thread_id = nullptr;
+  const long flags = ::prctl(PR_GET_TID_ADDRESS, &thread_id) == 0 ? CLONE_CHILD_SETTID : 0;
+  sigset_t all;
+  sigset_t before;
+  ::sigfillset(&all);
+  ::pthread_sigmask(SIG_SETMASK, &all, &before);
+  // x86-64 takes the address as the fourth argument, and Arm as the fifth.
+  if (const long pid = ::syscall(SYS_clone, flags, nullptr, nullptr, thread_id, thread_id)) {
+    const int result = pid < 0 ? -errno : static_cast<int>(pid);
+    ::pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    return result;
+  }
+  try {
+    isolate(parent, kept, seconds, background);
+  } catch (const std::exception& error) {
+    [[maybe_unused]] const ssize_t written = ::write(kept, error.what(), std::strlen(error.what()));
+    ::_exit(1);
+  }
+  after_fork();
+  return 0;
+}
 
 }  // namespace preshape::ops

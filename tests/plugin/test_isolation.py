@@ -6,7 +6,6 @@ import os
 import socket
 import subprocess
 import tempfile
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -93,21 +92,14 @@ def test_a_trace_reaches_no_file_socket_or_shared_memory_and_prints_nothing(tmp_
     assert outcomes[0].value["traces"] == 1 and "traced" not in logs(outcomes)
 
 
-def meets_a_held_lock():
-    lock = threading.Lock()
-    lock.acquire()
-    return train(lock.acquire)
-
-
 @pytest.mark.parametrize(
     ("job", "cause"),
     [
         (partial(train, partial(ctypes.string_at, 0)), "ended with Segmentation fault"),
         (partial(train, partial(os._exit, 3)), "ended with status 3"),
-        (meets_a_held_lock, "at a lock that another thread holds"),
     ],
 )
-def test_a_child_that_is_lost_costs_one_trace_and_that_is_cached(job, cause):
+def test_a_stage_that_ends_its_child_costs_one_trace_and_that_is_cached(job, cause):
     outcomes = run(2, job, PRESHAPE_LOG="info")
     assert_no_round(outcomes)
     assert cause in logs(outcomes)

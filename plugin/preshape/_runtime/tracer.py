@@ -24,8 +24,13 @@ class Tracer:
             self._child, self._failure = None, f"no process could be forked: {error.strerror}"
 
     def collect(self, seconds: float) -> dict[str, Any] | None:
-        """The findings or the failure; None while the trace is under way."""
+        """The findings or the failure; None while the trace is under way.
+
+        A failure is "external" if its cause lies outside the stage, and must then not be cached.
+        """
+        if self._child is None:
+            return {**failure(self._failure), "external": True}
         try:
-            return self._child.result(seconds) if self._child else failure(self._failure)
+            return self._child.result(seconds)
         except Lost as lost:
-            return failure(str(lost))
+            return {**failure(str(lost)), "external": lost.external}

@@ -51,7 +51,7 @@ int launch_number(const char* name, int min, int max) {
   throw Error(cat(name, " must be from ", min, " to ", max, ", but is \"", printable(text), '"'));
 }
 
-StoreReply perform(c10d::Store& store, const StoreCall& call, milliseconds timeout) {
+StoreReply perform(c10d::Store& store, const StoreCall& call) {
   using Op = StoreCall::Op;
   const std::vector<uint8_t> value(call.value.begin(), call.value.end());
   switch (call.op) {
@@ -66,17 +66,6 @@ StoreReply perform(c10d::Store& store, const StoreCall& call, milliseconds timeo
     case Op::kDelete:
       store.deleteKey(call.key);
       return std::nullopt;
-    case Op::kSleep:
-      std::this_thread::sleep_for(std::chrono::microseconds(std::stoll(call.value)));
-      return std::nullopt;
-    case Op::kWait:
-      try {
-        store.wait({call.key}, timeout);
-      } catch (const std::exception&) {
-        // Stores differ in what a time-out throws. If the Store is lost, the check throws too.
-        if (!store.check({call.key})) return std::nullopt;
-      }
-      break;
     case Op::kPeek:
       if (!store.check({call.key})) return std::nullopt;
   }
@@ -204,18 +193,17 @@ std::shared_ptr<ControlLinks> Group::control() {
   std::shared_ptr<ControlNetwork>& network = state_->network;
   if (!network) {
     network = std::make_shared<ControlNetwork>(one_stage_each(size()), rank(), timeout_seconds());
-    state_->store_calls = in_background(
-        [weak = std::weak_ptr(network), store = state_->store, timeout = state_->timeout] {
-          const std::shared_ptr<ControlNetwork> served = weak.lock();
-          try {
-            StoreReply reply;
-            while (const auto call = served ? served->next_call(reply) : std::nullopt) {
-              reply = perform(*store, *call, timeout);
-            }
-          } catch (const std::exception& error) {
-            served->lose_store(message_of(error));
-          }
-        });
+    state_->store_calls = in_background([weak = std::weak_ptr(network), store = state_->store] {
+      const std::shared_ptr<ControlNetwork> served = weak.lock();
+      try {
+        StoreReply reply;
+        while (const auto call = served ? served->next_call(reply) : std::nullopt) {
+          reply = perform(*store, *call);
+        }
+      } catch (const std::exception& error) {
+        served->lose_store(message_of(error));
+      }
+    });
   }
   while (!network->await_links(milliseconds(100))) {
   }

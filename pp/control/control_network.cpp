@@ -16,7 +16,7 @@ using Seconds = std::chrono::duration<double>;
 
 /// Twice this must be below the 8 MiB that a TCPStore takes.
 constexpr size_t kChunkBytes = size_t{1} << 20U;
-/// A call may itself wait for the whole time-out.
+/// A Store is frozen if one call takes this much longer than the time-out.
 constexpr Seconds kStoreGrace(2);
 
 /// Two letters for each byte, since Python takes the Store's values as text.

@@ -25,6 +25,7 @@ class ControlNetwork {
  public:
   /// `members` are the global ranks of the group, and `rank` is this process's place among them.
   ControlNetwork(std::vector<int64_t> members, int64_t rank, double timeout_seconds);
+  ~ControlNetwork() { close(); }
 
   ControlLinks& links() { return links_; }
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <netinet/tcp.h>
 
 #include <algorithm>
 #include <array>
@@ -11,8 +12,10 @@
 #include <asio/ip/tcp.hpp>
 #include <asio/post.hpp>
 #include <asio/read.hpp>
+#include <asio/steady_timer.hpp>
 #include <condition_variable>
 #include <cstdlib>
+#include <deque>
 #include <future>
 #include <list>
 #include <map>
@@ -33,6 +36,10 @@ using Endpoints = std::vector<std::pair<std::string, uint16_t>>;
 constexpr std::chrono::seconds kCallTimeout(3);
 constexpr std::chrono::seconds kLinger(2);
 constexpr size_t kSecretBytes = 32;
+/// A caller that has not shown the secret is dropped once this many later ones have come.
+constexpr size_t kMaxCallers = 8;
+/// So a neighbour can be dropped among a crowd of strangers, and then calls again.
+constexpr int kCallAttempts = 4;
 
 std::vector<asio::ip::address> own_addresses() {
   const char* variable = std::getenv("GLOO_SOCKET_IFNAME");
@@ -56,6 +63,18 @@ std::vector<asio::ip::address> own_addresses() {
   return found;
 }
 
+/// Some networks forget a flow that is idle for a few minutes. The count is the largest that Linux
+/// takes, so that an outage which the job's time-out allows does not end the link.
+void keep_alive(int descriptor) {
+  const auto set = [descriptor](int level, int option, int value) {
+    ::setsockopt(descriptor, level, option, &value, sizeof(value));
+  };
+  set(SOL_SOCKET, SO_KEEPALIVE, 1);
+  set(IPPROTO_TCP, TCP_KEEPIDLE, 60);
+  set(IPPROTO_TCP, TCP_KEEPINTVL, 60);
+  set(IPPROTO_TCP, TCP_KEEPCNT, 127);
+}
+
 struct Stream {
   tcp::socket socket;
   std::array<char, size_t{1} << 16U> buffer{};
@@ -63,35 +82,59 @@ struct Stream {
   std::string backlog;
   size_t sent = 0;
   bool open = true;
+  bool adopted = false;
 };
 using StreamPointer = std::shared_ptr<Stream>;
+
+/// On the sockets' thread. A stream that has become a link stays open.
+void drop(const std::weak_ptr<Stream>& weak) {
+  std::error_code ignored;
+  if (const auto stream = weak.lock(); stream && !stream->adopted) stream->socket.close(ignored);
+}
 
 }  // namespace
 
 struct Sockets::State {
+  template <typename Work>
+  void after(std::chrono::milliseconds delay, const Work& work) {
+    const auto timer = std::make_shared<asio::steady_timer>(context, delay);
+    timer->async_wait([timer, work](std::error_code) { work(); });
+  }
+
   void accept(tcp::acceptor& acceptor, int64_t caller) {
+    if (!acceptor.is_open()) return;
     acceptor.async_accept([this, &acceptor, caller](std::error_code error, tcp::socket socket) {
-      if (error) return;
-      accept(acceptor, caller);
+      const auto again = [this, &acceptor, caller] { accept(acceptor, caller); };
+      // The process may be out of descriptors for a moment.
+      if (error) return after(std::chrono::milliseconds(50), again);
       const auto stream = std::make_shared<Stream>(Stream{std::move(socket)});
+      after(kCallTimeout, [weak = callers.emplace_back(stream)] { drop(weak); });
+      if (callers.size() > kMaxCallers) {
+        drop(callers.front());
+        callers.pop_front();
+      }
       asio::async_read(stream->socket, asio::buffer(stream->buffer, kSecretBytes),
-                       [this, stream, caller](std::error_code failed, size_t bytes) {
-                         if (failed || std::string_view(stream->buffer.data(), bytes) != secret)
-                           return;
-                         adopt(caller, stream);
-                         stream->socket.send(asio::buffer("+", 1), 0, failed);
+                       [this, stream, caller](std::error_code, size_t bytes) {
+                         const std::string_view shown(stream->buffer.data(), bytes);
+                         if (shown == secret && stream->socket.is_open())
+                           adopt(caller, stream, "+");
                        });
+      again();
     });
   }
 
   /// Replaces a stream that its caller has given up on.
-  void adopt(int64_t peer, const StreamPointer& stream) {
+  void adopt(int64_t peer, const StreamPointer& stream, const char* greeting) {
     std::error_code ignored;
     stream->socket.set_option(tcp::no_delay(true), ignored);
     stream->socket.non_blocking(true, ignored);
     ::fcntl(stream->socket.native_handle(), F_SETFD, FD_CLOEXEC);
+    keep_alive(stream->socket.native_handle());
     const std::scoped_lock lock(mutex);
+    stream->adopted = true;
+    stream->backlog = greeting;
     streams[peer] = stream;
+    drain(stream);
     read(peer, stream);
   }
 
@@ -129,17 +172,21 @@ struct Sockets::State {
     });
   }
 
-  void call(int64_t peer, const StreamPointer& stream, const tcp::endpoint& endpoint,
-            const std::string& shown, const std::shared_ptr<std::promise<bool>>& answer) {
-    stream->socket.async_connect(endpoint, [=, this](std::error_code error) {
-      if (!error) stream->socket.send(asio::buffer(shown), 0, error);
+  void call(int64_t peer, const tcp::endpoint& endpoint, const std::string& shown, int attempts,
+            const std::shared_ptr<std::promise<bool>>& answer) {
+    const auto stream = std::make_shared<Stream>(Stream{tcp::socket(context)});
+    after(kCallTimeout, [weak = std::weak_ptr(stream)] { drop(weak); });
+    const auto answered = [=, this](std::error_code error, size_t) {
+      const bool in_time = stream->socket.is_open();
+      if (in_time && error && attempts > 1)
+        return call(peer, endpoint, shown, attempts - 1, answer);
+      if (in_time && stream->buffer[0] == '+') adopt(peer, stream, "");
+      answer->set_value(stream->adopted);
+    };
+    stream->socket.async_connect(endpoint, [=](std::error_code error) {
       if (error) return answer->set_value(false);
-      asio::async_read(stream->socket, asio::buffer(stream->buffer, 1),
-                       [=, this](std::error_code failed, size_t) {
-                         const bool welcome = !failed && stream->buffer[0] == '+';
-                         if (welcome) adopt(peer, stream);
-                         answer->set_value(welcome);
-                       });
+      stream->socket.send(asio::buffer(shown), 0, error);
+      asio::async_read(stream->socket, asio::buffer(stream->buffer, 1), answered);
     });
   }
 
@@ -149,6 +196,8 @@ struct Sockets::State {
   std::string address;
   asio::io_context context;
   std::list<tcp::acceptor> acceptors;
+  /// The latest connections that were accepted.
+  std::deque<std::weak_ptr<Stream>> callers;
   /// Guards `streams`, and every call on an adopted socket.
   mutable std::mutex mutex;
   std::condition_variable changed;
@@ -168,6 +217,7 @@ Sockets::Sockets(int64_t caller, Received received, Closed closed)
     try {
       tcp::acceptor& acceptor =
           state_->acceptors.emplace_back(state_->context, tcp::endpoint(each, 0));
+      ::fcntl(acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
       state_->accept(acceptor, caller);
       endpoints.emplace_back(each.to_string(), acceptor.local_endpoint().port());
     } catch (const std::system_error& error) {
@@ -207,21 +257,12 @@ bool Sockets::call(int64_t peer, const std::string& address) {
   for (const auto& [host, port] : theirs.at("endpoints").get<Endpoints>()) {
     const tcp::endpoint endpoint(asio::ip::make_address(host), port);
     if (endpoint.address().is_loopback() && !same_host) continue;
-    const auto stream = std::make_shared<Stream>(Stream{tcp::socket(state_->context)});
     const auto answer = std::make_shared<std::promise<bool>>();
     std::future<bool> result = answer->get_future();
     asio::post(state_->context,
                [=, state = state_.get(), secret = theirs.at("secret").get<std::string>()] {
-                 state->call(peer, stream, endpoint, secret, answer);
+                 state->call(peer, endpoint, secret, kCallAttempts, answer);
                });
-    if (result.wait_for(kCallTimeout) == std::future_status::timeout) {
-      asio::post(state_->context, [stream, &mutex = state_->mutex] {
-        const std::scoped_lock lock(mutex);
-        std::error_code ignored;
-        // An answer that has come meanwhile stands.
-        if (!stream->socket.non_blocking()) stream->socket.close(ignored);
-      });
-    }
     if (result.get()) return true;
   }
   return false;
@@ -231,6 +272,7 @@ void Sockets::stop_listening() {
   asio::post(state_->context, [state = state_.get()] {
     std::error_code ignored;
     for (tcp::acceptor& acceptor : state->acceptors) acceptor.close(ignored);
+    for (const auto& caller : state->callers) drop(caller);
   });
 }
 

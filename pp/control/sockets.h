@@ -19,7 +19,7 @@ class Sockets {
   using Closed = std::function<void(int64_t peer)>;
 
   /// Listens for `caller`, if that is not negative, on the interfaces that GLOO_SOCKET_IFNAME
-  /// names, else on all.
+  /// names, else on all. A caller that does not soon show the secret is dropped.
   Sockets(int64_t caller, Received received, Closed closed);
   /// Gives the neighbours a moment to read what was written.
   ~Sockets();

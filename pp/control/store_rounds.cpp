@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <random>
+#include <thread>
 #include <utility>
 
 #include "shape_infer/support/error.h"
@@ -57,6 +58,23 @@ std::string StoreRounds::key(std::string_view name, int64_t round) const {
   return cat(prefix_, epoch_, '/', round, '/', name);
 }
 
+// Returns false after the time-out. Polling makes a wait about 1% longer.
+bool StoreRounds::pause() {
+  using std::chrono::microseconds;
+  const auto waited = std::chrono::steady_clock::now() - began_;
+  if (waited > std::chrono::duration<double>(timeout_seconds_)) return false;
+  std::this_thread::sleep_for(
+      std::clamp<decltype(waited / 100)>(waited / 100, microseconds(200), microseconds(50'000)));
+  return true;
+}
+
+// The handler gets the value, or nothing if the key is still absent after the time-out.
+void StoreRounds::poll(const std::string& key, Handler handler) {
+  queue(Op::kPeek, key, "", [this, key, handler = std::move(handler)](const StoreReply& value) {
+    value || !pause() ? handler(value) : poll(key, handler);
+  });
+}
+
 void StoreRounds::begin(const std::string& message, std::string phase) {
   if (members_.size() == 1) {
     messages_ = {message};
@@ -80,9 +98,10 @@ void StoreRounds::enter(const std::string& line) {
   const std::string ticket = nonce();
   const std::string welcome = cat(prefix_, "welcome/", ticket);
   queue(Op::kAppend, prefix_ + "hello", ticket + '\n');
-  queue(Op::kWait, welcome, "", [this, line, welcome](const StoreReply& epoch) {
+  poll(welcome, [this, line, welcome](const StoreReply& epoch) {
     if (!epoch) throw Error(absence({members_[0]}));
     epoch_ = *epoch;
+    began_ = std::chrono::steady_clock::now();
     post(line, [this](const StoreReply&) { await(); });
     queue(Op::kDelete, welcome);
   });
@@ -97,7 +116,6 @@ void StoreRounds::host() {
       if (added) queue(Op::kSet, *welcome, epoch_);
     }
     queue(Op::kPeek, key("done", 0), "", [this](const StoreReply& log) {
-      const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - began_;
       if (log) {
         queue(Op::kDelete, prefix_ + "hello");
         if (welcomed_.size() >= members_.size()) {
@@ -105,11 +123,8 @@ void StoreRounds::host() {
         }
         welcomed_.clear();
         finish(*log);
-      } else if (waited.count() > timeout_seconds_) {
-        time_out();
       } else {
-        const auto pause = static_cast<int64_t>(std::clamp(waited.count() * 1e4, 200.0, 5e4));
-        queue(Op::kSleep, "", cat(pause), [this](const StoreReply&) { host(); });
+        pause() ? host() : time_out();
       }
     });
   });
@@ -132,8 +147,7 @@ void StoreRounds::post(const std::string& line, Handler otherwise) {
 }
 
 void StoreRounds::await() {
-  queue(Op::kWait, key("done", round_), "",
-        [this](const StoreReply& log) { log ? finish(*log) : time_out(); });
+  poll(key("done", round_), [this](const StoreReply& log) { log ? finish(*log) : time_out(); });
 }
 
 void StoreRounds::finish(const std::string& log) {
@@ -154,7 +168,8 @@ void StoreRounds::time_out() {
     }
     if (log && !absent.empty()) throw Error(absence(absent));
     // The last rank has only just arrived.
-    queue(Op::kWait, key("done", round_), "", [this](const StoreReply& done) {
+    began_ = std::chrono::steady_clock::now();
+    poll(key("done", round_), [this](const StoreReply& done) {
       if (!done)
         throw Error(cat("the last rank to reach the ", phase_, " stopped before it could end it"));
       finish(*done);

@@ -11,20 +11,17 @@
 
 namespace preshape {
 
-/// One operation on a c10d Store, which the caller performs.
+/// One operation on a c10d Store, which the caller performs. None waits for a key: a TCPStore
+/// serves one call at a time, so that would block the trainer's other threads.
 struct StoreCall {
   enum class Op {
     kSet,
     kAppend,
     /// Adds 1. The reply is the new count, in decimal.
     kIncrement,
-    /// The reply is the value, or nothing if the key is absent. It does not block.
+    /// The reply is the value, or nothing if the key is absent.
     kPeek,
-    /// The reply is the value, or nothing if the key is still absent after the time-out.
-    kWait,
     kDelete,
-    /// Sleeps for `value` microseconds.
-    kSleep,
   };
 
   Op op = Op::kSet;
@@ -35,8 +32,8 @@ struct StoreCall {
 using StoreReply = std::optional<std::string>;
 
 /// Rounds in which every rank of a group posts one message and reads all the others, through the
-/// group's Store. A round costs each rank three calls, at the same time as the other ranks, and
-/// one key outlives it. Keys left by an earlier attempt at the job are never read.
+/// group's Store. A rank polls for the end of a round, and one key outlives it. Keys left by an
+/// earlier attempt at the job are never read.
 ///
 /// Use it from one thread:
 ///
@@ -54,7 +51,7 @@ class StoreRounds {
   void begin(const std::string& message, std::string phase);
 
   /// Takes the reply to the last call and gives the next one, or nothing at the end. Throws Error,
-  /// naming the absent ranks, after a time-out.
+  /// naming the absent ranks, after a time-out. It sleeps between polls, for at most 50 ms.
   std::optional<StoreCall> next(const StoreReply& reply);
 
   /// The last round's messages, by rank in the group.
@@ -67,6 +64,8 @@ class StoreRounds {
 
   void queue(StoreCall::Op op, std::string key, std::string value = "", Handler handler = {});
   std::string key(std::string_view name, int64_t round) const;
+  bool pause();
+  void poll(const std::string& key, Handler handler);
   void enter(const std::string& line);
   void post(const std::string& line, Handler otherwise);
   void host();

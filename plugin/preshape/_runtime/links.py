@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, MutableMapping
 from contextlib import suppress
@@ -16,7 +15,7 @@ import torch.distributed as dist
 
 from .._native import Error, call
 
-_SET, _APPEND, _INCREMENT, _PEEK, _WAIT, _DELETE, _SLEEP = range(7)
+_SET, _APPEND, _INCREMENT, _PEEK, _DELETE = range(5)
 _known: MutableMapping[Any, dict[tuple[int, ...], Links]] = weakref.WeakKeyDictionary()
 
 
@@ -26,7 +25,7 @@ class Links:
         self.timeout = timeout
         self.handle = call("links_open", members, rank, timeout())
         # A call to a frozen Store never returns, so they are made on a thread of their own.
-        details = (self.handle, store, timedelta(seconds=timeout()))
+        details = (self.handle, store)
         thread = threading.Thread(target=_serve, args=details, name="preshape-store", daemon=True)
         weakref.finalize(self, _close, self.handle, thread, os.getpid())
         thread.start()
@@ -70,7 +69,7 @@ def _close(handle: int, thread: threading.Thread, pid: int) -> None:
         call("links_ask", handle, "release", "", 0.0)
 
 
-def _serve(handle: int, store: Any, timeout: timedelta) -> None:
+def _serve(handle: int, store: Any) -> None:
     reply: str | None = None
     with suppress(Error):  # The links were released while a call was under way.
         while True:
@@ -78,13 +77,13 @@ def _serve(handle: int, store: Any, timeout: timedelta) -> None:
             if operation < 0:
                 return
             try:
-                reply = _perform(store, operation, key, value, timeout)
-            except (RuntimeError, ReferenceError) as error:
+                reply = _perform(store, operation, key, value)
+            except Exception as error:  # A Store that is written in Python may raise anything.
                 call("links_ask", handle, "lose store", str(error).partition("\n")[0], 0.0)
                 return
 
 
-def _perform(store: Any, operation: int, key: str, value: str, timeout: timedelta) -> str | None:
+def _perform(store: Any, operation: int, key: str, value: str) -> str | None:
     if operation == _SET:
         store.set(key, value)
     elif operation == _APPEND:
@@ -93,14 +92,8 @@ def _perform(store: Any, operation: int, key: str, value: str, timeout: timedelt
         return str(store.add(key, 1))
     elif operation == _DELETE:
         store.delete_key(key)
-    elif operation == _SLEEP:
-        time.sleep(int(value) / 1e6)
-    else:
-        if operation == _WAIT:
-            # A lost connection raises here too, and then again from the check.
-            with suppress(RuntimeError):
-                store.wait([key], timeout)
-        return store.get(key).decode() if store.check([key]) else None
+    elif store.check([key]):
+        return store.get(key).decode()
     return None
 
 

@@ -29,6 +29,12 @@ include(Dependencies)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers
                     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
+# A build with tests has the standard library's bounds checks. A failed check aborts the process, so
+# a wheel has none, unless it is made only for tests and CHECKED_WHEEL says so.
+if(PRESHAPE_BUILD_TESTS AND (NOT SKBUILD_STATE STREQUAL "wheel" OR "$ENV{CHECKED_WHEEL}"))
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+endif()
+
 # Most of a file's compile time goes on third-party headers, which a group reads only once.
 function(preshape_compile_together target group)
   set_target_properties(${target} PROPERTIES

@@ -14,6 +14,20 @@ endfunction()
 
 preshape_suite(shape_infer_tests shape_infer preshape_shape_infer)
 preshape_suite(protocol_tests pp/protocol preshape_protocol)
+preshape_suite(control_tests pp/control preshape_control)
+
+# The same tests under ThreadSanitizer. Only the code that runs on several threads is compiled again.
+file(GLOB files CONFIGURE_DEPENDS pp/control/*_test.cpp ../pp/control/*.cpp)
+file(GLOB_RECURSE links ../pp/protocol/control_links.cpp ../pp/protocol/wire.cpp)
+add_executable(control_thread_tests EXCLUDE_FROM_ALL ${files} ${links})
+set_target_properties(control_thread_tests PROPERTIES
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0 EXPORT_COMPILE_COMMANDS OFF)
+target_link_libraries(control_thread_tests PRIVATE
+  preshape_shape_infer preshape_asio GTest::gmock GTest::gtest_main)
+# GCC warns that the sanitizer ignores Asio's fences, and takes the joined sources for headers.
+target_compile_options(control_thread_tests PRIVATE
+  -O0 -g1 -fsanitize=thread "$<$<CXX_COMPILER_ID:GNU>:-Wno-tsan;-Wno-subobject-linkage>")
+target_link_options(control_thread_tests PRIVATE -fsanitize=thread)
 
 if(TARGET preshape_pp)
   add_executable(pp_tests pp/pipeline_test.cpp)

@@ -1,11 +1,17 @@
 FUZZ_SECONDS ?= 600
 FUZZERS := archive expression plan
 
-.PHONY: sanitize sanitize-build fuzz fuzz-build
+.PHONY: sanitize sanitize-build sanitize-threads fuzz fuzz-build
 
 # The GoogleTest suites that need no LibTorch, under AddressSanitizer and UBSan.
-sanitize: sanitize-build
+sanitize: sanitize-build sanitize-threads
 	$(BIN)/ctest --preset sanitize --parallel $(JOBS)
+
+# The tests of the control links under ThreadSanitizer. GCC 12's cannot start with the address
+# randomisation of some kernels, which setarch turns off.
+sanitize-threads: install
+	$(BIN)/cmake --build build/dev --target control_thread_tests
+	setarch -R build/dev/bin/control_thread_tests
 
 sanitize-build: .venv/ready
 	$(BIN)/cmake --preset sanitize --log-level WARNING

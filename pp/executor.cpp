@@ -1,8 +1,10 @@
 #include "pp/executor.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 
-#include "pp/protocol/links.h"
+#include "pp/protocol/link/connection_order.h"
 #include "pp/stage_findings.h"
 #include "pp/stage_tracer.h"
 #include "shape_infer/support/json.h"
@@ -23,14 +25,18 @@ StageInputs inputs_of(const Microbatch& microbatch) {
   return inputs;
 }
 
-/// Whether one more call than the trainer's is no news to the stage. The round skips the last.
-bool may_run(const Stage& stage, const Group& group) {
-  return stage.repeatable || group.rank() + 1 < group.size();
-}
-
-bool wants_priming(const Stage& stage, const Group& group, Priming policy) {
-  if (policy != Priming::kAuto) return policy == Priming::kAlways;
-  return (stage.slow_calls > 0 || !group.transport().device().is_cpu()) && may_run(stage, group);
+/// Returns a range for each tensor, or nullopt if none holds integers or one of those is empty.
+std::optional<std::vector<ValueRange>> integer_ranges(const Tensors& tensors) {
+  const Signature types = signature_of(tensors);
+  if (std::ranges::none_of(types, holds_integers)) return std::nullopt;
+  std::vector<ValueRange> ranges(types.size());
+  for (size_t i = 0; i < types.size(); ++i) {
+    if (!holds_integers(types[i])) continue;
+    if (tensors[i].numel() == 0) return std::nullopt;
+    const at::Tensor values = tensors[i].to(at::kLong);
+    ranges[i] = {values.min().item<int64_t>(), values.max().item<int64_t>()};
+  }
+  return ranges;
 }
 
 }  // namespace
@@ -43,7 +49,6 @@ Executor::Executor(Group& group, const Stage& stage, Schedule schedule, const Se
              .plan = stage.plan,
              .schedule = schedule == Schedule::kGPipe ? "GPipe" : "1F1B",
              .rigid_round = false,
-             .primes = wants_priming(stage, group, settings.prime),
              .timeout_seconds = group.timeout_seconds()} {
   std::optional<Plan>& plan = setup_.plan;
   try {
@@ -63,46 +68,54 @@ void Executor::perform(const Action& action) {
     group_.connect(connection_order(setup_.stage_ranks, group_.rank()));
     group_.connect(tied_.links());
   } else if (std::holds_alternative<action::Describe>(action)) {
-    machine_->stage(group_.rank())
+    machine_->forecaster(group_.rank())
         .described(key_, stage_.tracer ? "" : "it has no plan; give it one, or set PRESHAPE_PLAN");
+  } else if (const auto* compare = std::get_if<action::Compare>(&action)) {
+    machine_->priming().compared({compare->text});
+  } else if (const auto* hint = std::get_if<action::CompileHint>(&action)) {
+    reads_ranges_ = hint->reads_ranges;
   } else if (const auto* priming = std::get_if<action::Prime>(&action)) {
     prime(*priming);
   } else if (const auto* trace = std::get_if<action::Trace>(&action)) {
-    Forecaster& forecaster = machine_->stage(group_.rank());
+    TraceScheduler& traces = machine_->forecaster(group_.rank()).traces();
     try {
-      forecaster.traced(stage_.tracer->trace(trace->request));
+      traces.traced(stage_.tracer->trace(*trace));
     } catch (const std::exception& error) {
-      forecaster.trace_failed(message_of(error), dynamic_cast<const ValueDependent*>(&error));
+      traces.failed({message_of(error), dynamic_cast<const ValueDependent*>(&error) != nullptr});
     }
   }
 }
 
+// The warm-up round runs one forward, and none on the last stage. Any more needs the user's word.
 void Executor::prime(const action::Prime& action) {
-  reads_ranges_ = std::ranges::any_of(action.cues, &Cue::reads_ranges);
+  const bool vouched = stage_.repeatable || action.forced;
   const int calls = stage_.repeatable ? std::max(stage_.slow_calls, 1) : 1;
+  if (!vouched && group_.rank() + 1 == group_.size())
+    return machine_->priming().primed(Payload(), {});
+  std::optional<Payload> outputs;
+  std::vector<int64_t> integers;
   try {
-    for (const Rehearsal& each : action.rehearsals) {
-      for (int call = 0; call < calls; ++call) {
-        rehearse(stage_, each, batch_->at(each.microbatch).inputs, group_.transport().device());
-      }
+    if (!action.received) throw Error("an earlier stage failed");
+    Tensors returned;
+    for (int call = 0; call < calls; ++call) {
+      returned = prime_stage(stage_, action, batch_->at(action.microbatch).inputs, vouched,
+                             group_.transport().device());
     }
+    integers.resize(returned.size());
+    if (const auto ranges = integer_ranges(returned))
+      std::ranges::transform(*ranges, integers.begin(), &ValueRange::least);
+    outputs = {signature_of(returned)};
+    for (BoundTensor& each : outputs->tensors) each.gradient &= c10::GradMode::is_enabled();
   } catch (const std::exception& error) {
     log::warn(cat("stage ", group_.rank(), " could not be primed: ", message_of(error)));
   }
+  machine_->priming().primed(outputs, integers);
 }
 
 void Executor::look_at(const Tensors& received, int64_t microbatch) {
   if (microbatch != 0 || !std::exchange(reads_ranges_, false)) return;
-  const Signature types = signature_of(received);
-  std::vector<ValueRange> ranges(types.size());
-  for (size_t i = 0; i < types.size(); ++i) {
-    if (!holds_integers(types[i])) continue;
-    if (received[i].numel() == 0) return;
-    const at::Tensor values = received[i].to(at::kLong);
-    ranges[i] = {values.min().item<int64_t>(), values.max().item<int64_t>()};
-  }
-  if (std::ranges::any_of(types, holds_integers))
-    machine_->preparer(group_.rank()).saw_ranges(std::move(ranges));
+  if (auto ranges = integer_ranges(received))
+    machine_->dynamic_dims(group_.rank()).saw_ranges(std::move(*ranges));
 }
 
 bool Executor::reach(Goal goal, const Hop& hop, bool block) {
@@ -126,11 +139,11 @@ void Executor::begin(const std::vector<Microbatch>& batch, bool training, Record
   Step step{training, std::ssize(batch), {{.index = group_.rank()}}};
   StageStep& local = step.stages[0];
   for (const Microbatch& microbatch : batch) local.given.push_back(inputs_of(microbatch));
-  local.warmth = warmth_;
-  local.slow_at_first = setup_.primes;
-  local.stock_probes = may_run(stage_, group_);
+  local.history = history_;
+  local.slow_at_first = stage_.slow_calls > 0 || !group_.transport().device().is_cpu();
+  step.stock_probes = true;
   batch_ = &batch;
-  if (stage_.tracer && (!setup_.plan || setup_.primes) && machine_->mode() != StepMode::kStock) {
+  if (stage_.tracer && machine_->mode() != StepMode::kStock) {
     key_ = stage_.tracer->key();
     key_->label = cat("stage ", group_.rank(), " of ", group_.size(), " (", key_->label, ')');
     local.condition = static_cast<int64_t>(std::hash<std::string>()(key_->id()));
@@ -177,7 +190,7 @@ void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Rec
     }
     probed_.push_back(known_.at(kinds[m]));
   }
-  machine_->probed(seconds_now() - began, probed_[0].seconds);
+  machine_->shadow().probed(seconds_now() - began, probed_[0].seconds);
 }
 
 std::optional<StepRecord> Executor::finish(Recorder& recorder) {
@@ -224,12 +237,12 @@ Crossing Executor::send(Direction direction, int64_t microbatch, Signature tenso
   return crossing;
 }
 
-std::string Executor::take_parcel(Direction direction, int64_t microbatch) {
-  return machine_->take_parcel(hop(direction, microbatch));
+std::string Executor::take_out_of_band(Direction direction, int64_t microbatch) {
+  return machine_->take_out_of_band(hop(direction, microbatch));
 }
 
-void Executor::send_parcel(Direction direction, int64_t microbatch, std::string_view bytes) {
-  machine_->send_parcel(hop(direction, microbatch), bytes);
+void Executor::send_out_of_band(Direction direction, int64_t microbatch, std::string_view bytes) {
+  machine_->send_out_of_band(hop(direction, microbatch), bytes);
 }
 
 }  // namespace preshape::pp

@@ -30,9 +30,9 @@ class Executor {
   /// What the stage is about to be called with.
   void look_at(const Tensors& received, int64_t microbatch);
   Crossing arrival(Direction direction, int64_t microbatch);
-  std::string take_parcel(Direction direction, int64_t microbatch);
+  std::string take_out_of_band(Direction direction, int64_t microbatch);
   Crossing send(Direction direction, int64_t microbatch, Signature tensors);
-  void send_parcel(Direction direction, int64_t microbatch, std::string_view bytes);
+  void send_out_of_band(Direction direction, int64_t microbatch, std::string_view bytes);
 
  private:
   bool reach(Goal goal, const Hop& hop = {}, bool block = true);
@@ -51,7 +51,7 @@ class Executor {
   std::optional<StepMachine> machine_;
   std::optional<std::vector<Shapes>> bound_;
   std::optional<CacheKey> key_;
-  std::shared_ptr<Warmth> warmth_ = std::make_shared<Warmth>();
+  std::shared_ptr<CompileHistory> history_ = std::make_shared<CompileHistory>();
   /// While a step starts.
   const std::vector<Microbatch>* batch_ = nullptr;
   bool reads_ranges_ = false;

@@ -10,7 +10,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "pp/control/control_network.h"
-#include "pp/protocol/links.h"
+#include "pp/protocol/link/connection_order.h"
 #include "pp/tensors.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/log.h"

@@ -5,8 +5,8 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "pp/executor.h"
-#include "pp/mail.h"
 #include "pp/reports.h"
+#include "pp/transfer_queues.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 
@@ -133,10 +133,10 @@ class Pass {
   Executor& executor_;
   const Loss* loss_;
   Recorder& recorder_;
-  Inbox activations_in_;
-  Inbox gradients_in_;
-  Outbox activations_out_;
-  Outbox gradients_out_;
+  ReceiveQueue activations_in_;
+  ReceiveQueue gradients_in_;
+  SendQueue activations_out_;
+  SendQueue gradients_out_;
   int64_t forwards_ = 0;
   int64_t backwards_ = 0;
   std::deque<Flight> flights_;

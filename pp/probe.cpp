@@ -7,7 +7,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include "pp/protocol/report.h"
+#include "pp/protocol/report/record.h"
 #include "shape_infer/support/json.h"
 
 namespace preshape::pp {
@@ -113,12 +113,12 @@ Boundaries warmup_round(Group& group, const Stage& stage, const Tensors& inputs)
   return found;
 }
 
-void rehearse(const Stage& stage, const Rehearsal& rehearsal, const Tensors& inputs,
-              c10::Device device) {
+Tensors prime_stage(const Stage& stage, const action::Prime& action, const Tensors& inputs,
+                    bool backward, c10::Device device) {
   Tensors leaves;
   Tensors received;
-  for (const BoundTensor& type : rehearsal.received.tensors) {
-    const at::Tensor tensor = invent(type, rehearsal.values.at(received.size()), device);
+  for (const BoundTensor& type : action.received->tensors) {
+    const at::Tensor tensor = invent(type, action.integers.at(received.size()), device);
     if (type.gradient) leaves.push_back(tensor);
     received.push_back(tensor.clone());
   }
@@ -131,8 +131,12 @@ void rehearse(const Stage& stage, const Rehearsal& rehearsal, const Tensors& inp
     if (parameter.requires_grad() && torch::autograd::impl::hooks(parameter).empty())
       leaves.push_back(parameter);
   }
-  keeping_state(stage, kept, device,
-                [&] { differentiate(stage.forward(received, inputs), leaves); });
+  Tensors outputs;
+  keeping_state(stage, kept, device, [&] {
+    outputs = stage.forward(received, inputs);
+    if (backward) differentiate(outputs, leaves);
+  });
+  return outputs;
 }
 
 }  // namespace preshape::pp

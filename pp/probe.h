@@ -19,9 +19,9 @@ struct Boundaries {
 /// state are kept.
 Boundaries warmup_round(Group& group, const Stage& stage, const Tensors& inputs);
 
-/// Primes a stage: runs it forward on invented inputs, and backward if gradients are on, with none
-/// accumulated. Buffers, `inputs` and random state are kept.
-void rehearse(const Stage& stage, const Rehearsal& rehearsal, const Tensors& inputs,
-              c10::Device device);
+/// Runs the stage forward on invented inputs, and returns its outputs. With `backward`, it also
+/// computes gradients, and accumulates none. Buffers, `inputs` and random state are kept.
+Tensors prime_stage(const Stage& stage, const action::Prime& action, const Tensors& inputs,
+                    bool backward, c10::Device device);
 
 }  // namespace preshape::pp

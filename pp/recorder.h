@@ -1,6 +1,6 @@
 #pragma once
 
-#include "pp/protocol/report.h"
+#include "pp/protocol/report/record.h"
 #include "pp/transport.h"
 
 namespace preshape::pp {

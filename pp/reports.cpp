@@ -2,16 +2,15 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <algorithm>
-
+#include "pp/protocol/report/record_queue.h"
 #include "shape_infer/support/log.h"
 
 namespace preshape::pp {
 
 Reports::~Reports() {
   try {
-    if (!held_.empty()) held_.back().end.synchronize();
-    write_finished();
+    if (!timers_.empty()) timers_.back().end.synchronize();
+    read_finished();
   } catch (const std::exception& error) {
     log::debug(error.what());
   }
@@ -31,19 +30,17 @@ void Reports::start_step() {
 }
 
 void Reports::end_step(StepRecord record) {
-  if (start_) {
-    held_.push_back({std::move(record), std::move(*start_), mark()});
-    write_finished();
-  } else if (wanted()) {
-    append_report(folder_, record);
-  }
+  if (!wanted()) return;
+  const int64_t ticket =
+      RecordQueue::instance().add(folder_, std::move(record), start_.has_value());
+  if (start_) timers_.push_back({ticket, std::move(*start_), mark()});
+  read_finished();
 }
 
-void Reports::write_finished() {
-  for (; !held_.empty() && held_.front().end.query(); held_.pop_front()) {
-    auto& [record, start, end] = held_.front();
-    record.seconds = std::max(record.seconds, start.elapsedTime(end) / 1e3);
-    append_report(folder_, record);
+void Reports::read_finished() {
+  for (; !timers_.empty() && timers_.front().end.query(); timers_.pop_front()) {
+    const auto& [ticket, start, end] = timers_.front();
+    RecordQueue::instance().set_device_seconds(ticket, start.elapsedTime(end) / 1e3);
   }
 }
 

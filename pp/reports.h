@@ -6,12 +6,11 @@
 #include <filesystem>
 #include <optional>
 
-#include "pp/protocol/report.h"
+#include "pp/protocol/report/record.h"
 
 namespace preshape::pp {
 
-/// Writes PRESHAPE_REPORT. On a device, events time each step, and its record is held until the
-/// device has passed them, so that no step waits.
+/// Hands each step's record to the RecordQueue, and on a device times the step with events.
 class Reports {
  public:
   /// With an empty `folder` it does nothing.
@@ -25,19 +24,19 @@ class Reports {
   void end_step(StepRecord record);
 
  private:
-  struct Held {
-    StepRecord record;
+  struct Timer {
+    int64_t ticket = 0;
     c10::Event start;
     c10::Event end;
   };
 
   c10::Event mark() const;
-  void write_finished();
+  void read_finished();
 
   std::filesystem::path folder_;
   c10::Device device_;
   std::optional<c10::Event> start_;
-  std::deque<Held> held_;
+  std::deque<Timer> timers_;
 };
 
 }  // namespace preshape::pp

@@ -90,7 +90,7 @@ void add_inference(const torch::jit::Module& module, size_t arguments, Stage& st
     key.parts.push_back({"autocast", at::autocast::is_autocast_enabled(device) ? "on" : "off"});
     return key;
   };
-  stage.tracer->trace = [module, device, arguments](const TraceRequest& request) {
+  stage.tracer->trace = [module, device, arguments](const action::Trace& request) {
     if (at::autocast::is_autocast_enabled(device)) throw Error("it is TorchScript under autocast");
     const auto read = [&](std::vector<TensorType> inputs) {
       inputs.resize(std::min(inputs.size(), arguments));

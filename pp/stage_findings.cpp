@@ -39,7 +39,7 @@ void add_outputs(const std::vector<Argument>& results, const Inference& inferenc
 
 }  // namespace
 
-Json infer_findings(const TraceRequest& request, const std::string& device,
+Json infer_findings(const action::Trace& request, const std::string& device,
                     const std::function<Model(std::vector<TensorType>)>& read) {
   std::vector<TensorType> types;
   Json inputs = Json::array();

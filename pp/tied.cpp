@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "pp/protocol/control_links.h"
+#include "pp/protocol/link/control_links.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
 

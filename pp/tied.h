@@ -1,7 +1,7 @@
 #pragma once
 
 #include "pp/group.h"
-#include "pp/protocol/links.h"
+#include "pp/protocol/link/connection_order.h"
 #include "pp/stage.h"
 
 namespace preshape::pp {

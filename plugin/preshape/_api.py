@@ -15,8 +15,8 @@ from ._native import Error
 if TYPE_CHECKING:
     import torch
 
+    from ._pipelining.attachment import Attachment
     from ._plan import Plan
-    from ._runtime.attachment import Attachment
 
     Sample: TypeAlias = torch.Tensor | Sequence[torch.Tensor]
 
@@ -40,7 +40,7 @@ def runtime() -> Any:
     import torch
 
     try:
-        from ._runtime import hooks
+        from ._pipelining import hooks
 
         hooks.check_schedules()
     except Exception as error:
@@ -81,7 +81,7 @@ def enable(args: argparse.Namespace | None = None, **options: Any) -> None:
     named["PRESHAPE"] = True if args is None else getattr(args, "preshape", None)
     overrides = {name: str(value) for name, value in named.items() if value is not None}
     if (hooks := runtime()) is not None:
-        hooks.enable(_with_plan(hooks.Options(overrides), plan))
+        hooks.enable(_with_plan(hooks.Setup(overrides), plan))
 
 
 def disable() -> None:
@@ -101,9 +101,9 @@ def attach(
     what this rank's stage receives, or a mapping from stage index to such a sample; on a cold
     start, a stage that receives integers needs one to be primed. The result can be checkpointed.
     """
-    from ._runtime import hooks
+    from ._pipelining import hooks
 
-    return hooks.attach(schedule, _with_plan(hooks.Options({}), plan), prime_inputs)
+    return hooks.attach(schedule, _with_plan(hooks.Setup({}), plan), prime_inputs)
 
 
 def bind(schedule: Any, input_shapes: Sequence[Any]) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from array import array
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from ._native import Error
-from ._tensors import DTYPE_NUMBERS, nameable
+from ._tensors import DTYPES, nameable
 
 _MAX_DEPTH = 32
 _SCALARS = frozenset({int, float, bool, str, torch.SymInt, torch.SymFloat, torch.SymBool})
@@ -26,11 +25,19 @@ _KEYS = frozenset({int, bool, str, type(None)})
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
 
-class Flat(NamedTuple):
-    tensors: Sequence[torch.Tensor]
-    # Payload::nesting and, unpacked, Payload::values of pp/protocol.
+class Structure(NamedTuple):
+    """How a stage's outputs are nested, and the numbers and strings among them."""
+
     nesting: str = ""
     values: Sequence[Any] = ()
+
+
+PLAIN_TUPLE = Structure()
+
+
+class Flat(NamedTuple):
+    tensors: Sequence[torch.Tensor]
+    structure: Structure = PLAIN_TUPLE
 
 
 def arguments_of(result: Any) -> tuple[Any, ...]:
@@ -50,31 +57,23 @@ def flatten(result: Any, tracing: bool = False) -> Flat:
     nodes = [walker.node(item, f"output {i}", 0) for i, item in enumerate(arguments)]
     if all(node == "tensor" for node in nodes):
         return Flat(walker.tensors)
-    return Flat(walker.tensors, "#" * bool(walker.values) + json.dumps(nodes), walker.values)
+    return Flat(
+        walker.tensors, Structure("#" * bool(walker.values) + json.dumps(nodes), walker.values)
+    )
 
 
 def unflatten(flat: Flat) -> tuple[Any, ...]:
-    if not flat.nesting:
+    nesting, values = flat.structure
+    if not nesting:
         return tuple(flat.tensors)
-    tensors, values = iter(flat.tensors), iter(flat.values)
-    return tuple(_build(node, tensors, values) for node in _nodes(flat.nesting))
-
-
-def pack(values: Sequence[Any]) -> list[int]:
-    if not values:
-        return []
-    text = json.dumps(values)
-    return array("q", text.ljust(len(text) + -len(text) % 8).encode()).tolist()
-
-
-def unpack(words: Sequence[int]) -> Sequence[Any]:
-    return json.loads(array("q", words).tobytes()) if words else ()
+    remaining = iter(flat.tensors), iter(values)
+    return tuple(_build(node, *remaining) for node in _nodes(nesting))
 
 
 def _is_ordinary(value: Any) -> bool:
     return (
         type(value) is torch.Tensor
-        and value.dtype in DTYPE_NUMBERS
+        and value.dtype in DTYPES
         and value.layout is torch.strided
         and not value.is_meta
         and not value.is_nested
@@ -127,7 +126,7 @@ class _Walker:
             raise Error(f"preshape: {name} is a fake or meta tensor, which has no data to send")
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             raise Error(f"preshape: {name} is not a dense tensor")
-        if tensor.dtype in DTYPE_NUMBERS:
+        if tensor.dtype in DTYPES:
             self.tensors.append(nameable(tensor))
             return "tensor"
         self.tensors.append(tensor.contiguous().view(torch.uint8))

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, placement_types
 
 from ._native import Error
 
-# In the order of the C++ DType.
+if TYPE_CHECKING:
+    from ._core.host import Stage
+
 _DTYPE_NAMES = """
 bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float8_e4m3fn float8_e4m3fnuz float8_e5m2
 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex32 complex64 complex128
 """
-DTYPES: list[torch.dtype] = [getattr(torch, name) for name in _DTYPE_NAMES.split()]
-DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(DTYPES)}
+# The dtypes that a plan can name.
+DTYPES: frozenset[torch.dtype] = frozenset(getattr(torch, name) for name in _DTYPE_NAMES.split())
 
 
 class Sharding(NamedTuple):
@@ -41,6 +44,13 @@ class TensorType(NamedTuple):
             "requires_grad": self.gradient,
         }
         return fields | {"sharding": self.sharding._asdict()} if self.sharding else fields
+
+    @staticmethod
+    def from_json(fields: dict[str, Any]) -> TensorType:
+        found = fields.get("sharding")
+        sharding = found and Sharding(*(tuple(found[name]) for name in Sharding._fields))
+        dtype = getattr(torch, fields["dtype"])
+        return TensorType(tuple(fields["shape"]), dtype, fields["gradient"], sharding)
 
 
 def _placement_name(placement: Any) -> str | None:
@@ -109,9 +119,9 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 class Layouts:
     """Places tensors of given types on one stage's device and meshes."""
 
-    def __init__(self, stage: Any, meshes: dict[Any, Any]) -> None:
+    def __init__(self, stage: Stage, meshes: dict[Any, Any]) -> None:
         """`meshes` keeps those that were found, from step to step."""
-        self._stage, self._meshes = stage, meshes
+        self._stage, self._meshes, self.device = stage, meshes, stage.device
 
     def local_shape(self, kind: TensorType) -> Sequence[Any]:
         if kind.sharding is None:
@@ -138,7 +148,7 @@ class Layouts:
         return math.prod(self.local_shape(kind)) * kind.dtype.itemsize
 
     def local(self, kind: TensorType, factory: Any = torch.empty) -> torch.Tensor:
-        return factory(self.local_shape(kind), dtype=kind.dtype, device=self._stage.device)
+        return factory(self.local_shape(kind), dtype=kind.dtype, device=self.device)
 
     def wrap(self, local: torch.Tensor, kind: TensorType) -> torch.Tensor:
         if kind.sharding is None:
@@ -166,20 +176,18 @@ class Layouts:
 
     def _find_mesh(self, names: tuple[str, ...], shape: tuple[int, ...]) -> Any:
         for mesh in self._candidates(names):
-            if mesh is not None and tuple(mesh.shape) == shape:
+            if tuple(mesh.shape) == shape:
                 return mesh
         raise Error(
-            f"preshape: stage {self._stage.stage_index} receives a DTensor on the mesh {names} of "
+            f"preshape: stage {self._stage.index} receives a DTensor on the mesh {names} of "
             f"shape {shape}, but has no such mesh; pass get_mesh to PipelineStage"
         )
 
     def _candidates(self, names: tuple[str, ...]) -> Iterator[Any]:
-        known = getattr(self._stage, "_mesh_cache", None)
-        meshes = list(known._cache.values()) if known is not None else []
-        if known is not None and known._get_mesh_cb is not None:
-            yield known._get_mesh_cb(names if all(names) else (), None)
-        meshes += [p.device_mesh for p in self._stage.submod.parameters() if isinstance(p, DTensor)]
-        for mesh in meshes:
+        held = (p.device_mesh for p in self._stage.module.parameters() if isinstance(p, DTensor))
+        for mesh in itertools.chain(self._stage.meshes(names), held):
+            if mesh is None:
+                continue
             own = tuple(mesh.mesh_dim_names or [""] * mesh.ndim)
             if own == names:
                 yield mesh

@@ -7,7 +7,7 @@
 
 #include "pp/control/sockets.h"
 #include "pp/control/store_rounds.h"
-#include "pp/protocol/control_links.h"
+#include "pp/protocol/link/control_links.h"
 
 namespace preshape {
 

@@ -4,6 +4,7 @@
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <netinet/tcp.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <array>
@@ -21,7 +22,6 @@
 #include <map>
 #include <mutex>
 #include <random>
-#include <thread>
 
 #include "shape_infer/support/json.h"
 #include "shape_infer/support/log.h"
@@ -36,6 +36,7 @@ using Endpoints = std::vector<std::pair<std::string, uint16_t>>;
 constexpr std::chrono::seconds kCallTimeout(3);
 constexpr std::chrono::seconds kLinger(2);
 constexpr size_t kSecretBytes = 32;
+constexpr size_t kStackBytes = size_t{1} << 20U;
 /// A caller that has not shown the secret is dropped once this many later ones have come.
 constexpr size_t kMaxCallers = 8;
 /// So a neighbour can be dropped among a crowd of strangers, and then calls again.
@@ -202,7 +203,7 @@ struct Sockets::State {
   mutable std::mutex mutex;
   std::condition_variable changed;
   std::map<int64_t, StreamPointer> streams;
-  std::thread thread;
+  pthread_t thread{};
 };
 
 Sockets::Sockets(int64_t caller, Received received, Closed closed)
@@ -227,10 +228,18 @@ Sockets::Sockets(int64_t caller, Received received, Closed closed)
   state_->address = one_line({{"host", printable(asio::ip::host_name())},
                               {"secret", state_->secret},
                               {"endpoints", endpoints}});
-  state_->thread = std::thread([state = state_.get()] {
-    const auto guard = asio::make_work_guard(state->context);
-    state->context.run();
-  });
+  // The default stack would take 8 MiB for each group from a job's limit on its address space.
+  pthread_attr_t attributes;
+  ::pthread_attr_init(&attributes);
+  ::pthread_attr_setstacksize(&attributes, kStackBytes);
+  const auto read = [](void* context) noexcept -> void* {
+    const auto guard = asio::make_work_guard(*static_cast<asio::io_context*>(context));
+    static_cast<asio::io_context*>(context)->run();
+    return nullptr;
+  };
+  const int code = ::pthread_create(&state_->thread, &attributes, read, &state_->context);
+  ::pthread_attr_destroy(&attributes);
+  if (code != 0) throw std::system_error(code, std::generic_category(), "cannot start a thread");
 }
 
 // Closing at once could reset a connection, and lose bytes that the neighbour has not read.
@@ -246,7 +255,7 @@ Sockets::~Sockets() {
   });
   lock.unlock();
   state_->context.stop();
-  state_->thread.join();
+  ::pthread_join(state_->thread, nullptr);
 }
 
 const std::string& Sockets::address() const { return state_->address; }

@@ -15,14 +15,15 @@ using Shapes = std::vector<std::vector<int64_t>>;
 struct Payload {
   /// `gradient` says whether one travels back in this step.
   Signature tensors;
-  /// How the executor nests the tensors and `values`. It is empty for a flat tuple of tensors, and
+  /// How the host nests the tensors and `values`. It is empty for a flat tuple of tensors, and
   /// starts with '#' if there are values.
   std::string nesting;
-  /// The numbers and strings among the outputs, as the executor packs them. They travel in the
-  /// note, and are neither predicted nor cached.
-  std::vector<int64_t> values;
+  /// The numbers and strings among the outputs, as the host writes them. They travel in the note,
+  /// and are neither predicted nor cached.
+  std::string values;
 
   bool has_values() const { return nesting.starts_with('#'); }
+  bool operator==(const Payload&) const = default;
 };
 
 /// Whether the two agree in all but names, `requires_grad` and values.

@@ -7,10 +7,11 @@
 #include <vector>
 
 #include "pp/protocol/payload.h"
+#include "pp/protocol/prime/compile_history.h"
+#include "pp/protocol/report/record.h"
 #include "pp/protocol/settings.h"
-#include "pp/protocol/warmth.h"
 
-/// What an executor tells the step machine, and what it is asked to do.
+/// The facts that a host passes to the step machine, and the actions that it gets back.
 namespace preshape {
 
 /// One schedule on one rank.
@@ -18,49 +19,61 @@ struct Setup {
   /// For each stage, the rank in the group that holds it.
   std::vector<int64_t> stage_ranks;
   Settings settings;
-  /// With neither this nor settings.plan, each boundary is predicted.
+  /// If there is no plan here or in `settings`, each boundary is predicted.
   std::optional<Plan> plan;
   /// The schedule's name, which must be the same on all ranks.
   std::string schedule;
-  /// Something wrong on this rank alone. Every rank then throws it from the first step.
+  /// An error that only this rank knows of. Every rank then throws it from the first step.
   std::string error;
-  /// Why the executor cannot carry this rank's tensors. All ranks then use the warm-up round.
+  /// Why the host cannot move this rank's tensors. All ranks then use the warm-up round.
   std::string obstacle;
-  /// Whether the warm-up round fixes the shapes for good, as PyTorch's does.
+  /// Whether the trainer's warm-up round fixes the shapes for all later steps, as PyTorch's does.
   bool rigid_round = true;
-  /// Whether a stage here is worth priming, so that the stages before it wait for their traces.
-  bool primes = false;
-  /// Whether a stage here is compiled, so that all stages keep track of the sizes that vary.
+  /// Whether the schedule may wait for a header before it posts a receive, with no deadlock.
+  bool allows_headers = true;
+  /// Whether a stage on this rank is compiled. All stages then track the sizes that vary.
   bool compiles = false;
-  /// Whether the job has no ranks beyond this pipeline's.
-  bool whole_job = true;
   /// How long the process group waits for a peer.
   double timeout_seconds = 600;
-  /// In a rehearsal: the one stage that is here, whatever `stage_ranks` says.
-  std::optional<int64_t> alone;
+  /// In a rehearsal: the only stage in this process, whatever `stage_ranks` says.
+  std::optional<int64_t> rehearsed_stage;
+};
+
+/// What all ranks of a schedule have agreed on in their handshake.
+struct AgreedConfig {
+  StepMode mode = StepMode::kStock;
+  bool strict = false;
+  bool fixed_shapes = false;
+  bool allows_headers = true;
+  bool compiles = false;
+
+  /// Whether the machine forecasts the steps. Otherwise they are left to the trainer.
+  bool forecasts() const { return mode == StepMode::kPlanned || mode == StepMode::kShadow; }
 };
 
 /// One of this rank's stages in one step.
 struct StageStep {
   int64_t index = 0;
-  /// What the trainer hands to the stage, for each microbatch; or one item for all of them.
+  /// The trainer's arguments for each microbatch, or one item if they are alike for all.
   std::vector<StageInputs> given;
-  /// Names what the executor can see of the stage at no cost, such as autocast. A value that is new
-  /// makes the machine ask for the stage's key.
+  /// A hash of the settings that the host can read at no cost, such as autocast. For a new value
+  /// the machine asks for the stage's cache key again.
   int64_t condition = 0;
   /// The outputs that the trainer has declared.
   std::optional<Signature> declared;
   /// In shadow mode: the outputs that PyTorch is set up for, unless it is about to probe.
   std::optional<Signature> stock_outputs;
-  /// The same object for as long as the stage's module lives. Without one it is not primed.
-  std::shared_ptr<Warmth> warmth;
-  /// Whether PRESHAPE_PRIME asks for it to be primed, and whether a new shape compiles it again.
+  /// The host keeps this for as long as the stage's module lives.
+  std::shared_ptr<CompileHistory> history = std::make_shared<CompileHistory>();
+  /// Whether the stage's first call is slow, as it is on a GPU or under torch.compile.
   bool slow_at_first = false;
   bool compiled = false;
-  /// Whether stock PyTorch would run the stage an extra time before this step.
-  bool stock_probes = false;
-  /// Whether the trainer gave valid inputs to prime it with.
-  bool has_sample = false;
+  /// The types of the tensors that the trainer gave as `prime_inputs`.
+  std::optional<Signature> sample;
+
+  const StageInputs& given_for(int64_t microbatch) const {
+    return given.at(given.size() == 1 ? 0 : microbatch);
+  }
 };
 
 struct Step {
@@ -68,11 +81,29 @@ struct Step {
   int64_t microbatches = 1;
   /// This rank's stages, in rising order.
   std::vector<StageStep> stages;
-  /// Whether its work on the device is recorded in a graph, to be replayed without the host.
+  /// Whether the step is being captured in a CUDA graph, to be replayed without the host.
   bool captured = false;
+  /// Whether the stock trainer would run its probe before this step because of this rank.
+  bool stock_probes = false;
+  /// The answer that the trainer got, if it has asked whether a probe is still to come.
+  std::optional<bool> told_probe;
 };
 
-struct TraceRequest {
+namespace action {
+
+/// Nothing can be done until a message comes from `rank`.
+struct Wait {
+  int64_t rank = 0;
+  const char* what = "";
+  /// The local stage that waits, if the message depends on all the stages before it.
+  std::optional<int64_t> stage;
+};
+/// Take the stage's cache key, and call Forecaster::described().
+struct Describe {
+  int64_t stage = 0;
+};
+/// Start a trace. Give its result to the stage's TraceScheduler, now or under a later Collect.
+struct Trace {
   int64_t stage = 0;
   StageInputs call;
   /// For each tensor of `call`, the dimensions to trace as symbols.
@@ -80,66 +111,79 @@ struct TraceRequest {
   /// The microbatch whose arguments these are, and what it receives.
   int64_t microbatch = 0;
   Payload received;
-  /// Whether the findings must say what the forward changes.
-  bool effects = false;
-};
-
-/// One priming run.
-struct Rehearsal {
-  int64_t stage = 0;
-  /// The microbatch whose arguments it takes.
-  int64_t microbatch = 0;
-  /// Whether it must run without the ranks that share the stage, which may have no reason to prime.
-  bool alone = false;
-  Payload received;
-  /// For each received tensor that holds integers, a value that is known to be valid.
-  std::vector<int64_t> values;
-};
-
-/// How a stage that may compile is to run in this step, in priming and for real.
-struct Cue {
-  int64_t stage = 0;
-  /// For each microbatch, the sizes to compile as dynamic.
-  std::vector<Sizes> dynamic;
-  /// Whether to tell Preparer::saw_ranges() of any integers that it receives.
-  bool reads_ranges = false;
-};
-
-namespace action {
-
-/// Nothing can be done until a message comes.
-struct Wait {
-  int64_t rank = 0;
-  const char* what = "";
-  /// The stage whose forecast it is, if it is one.
-  std::optional<int64_t> stage;
-};
-/// Call described().
-struct Describe {
-  int64_t stage = 0;
-};
-/// Start a trace. Call traced() or trace_failed() now, or under a later Collect.
-struct Trace {
-  TraceRequest request;
+  /// Whether the steps go on beside it, so that it should yield the CPU to them.
+  bool background = false;
 };
 /// Wait at most this long for the stage's trace.
 struct Collect {
   int64_t stage = 0;
   double seconds = 0;
 };
-/// Set up the tensors' links. All ranks get this at the same point.
+/// Connect the process group's links. All ranks get this at the same point.
 struct Connect {};
-/// All ranks get this in the opening steps, so that ranks which share a stage can decide together.
-/// Later it comes only with a new kind of shape.
-struct Prime {
-  bool opening = false;
-  std::vector<Cue> cues;
-  std::vector<Rehearsal> rehearsals;
+/// Exchange `text` with the ranks that hold the same stages, and pass all the texts, this one
+/// included, to PrimePolicy::compared().
+struct Compare {
+  std::string text;
 };
+/// How to run a stage in a step that may compile. It holds for priming too.
+struct CompileHint {
+  int64_t stage = 0;
+  /// For each microbatch, the sizes to compile as dynamic.
+  std::vector<Sizes> dynamic;
+  /// Whether to report the integers that the stage receives to DynamicDims::saw_ranges().
+  bool reads_ranges = false;
+};
+/// Run the stage's forward once, and call PrimePolicy::primed().
+struct Prime {
+  int64_t stage = 0;
+  /// The microbatch whose arguments it takes.
+  int64_t microbatch = 0;
+  /// What it receives. If this is absent, an earlier stage has failed, and so must this one.
+  std::optional<Payload> received;
+  /// For each received tensor, a valid value to fill it with if it holds integers.
+  std::vector<int64_t> integers;
+  /// Whether to use the trainer's `prime_inputs` in place of invented tensors.
+  bool uses_sample = false;
+  /// Whether the run takes the place of the stock trainer's probe.
+  bool replaces_probe = false;
+  /// Whether the user has vouched for it with PRESHAPE_PRIME=1.
+  bool forced = false;
+  /// Whether the ranks that hold the same stage run it too. Otherwise it must not communicate.
+  bool with_replicas = true;
+  /// Whether to restore the stages' state afterwards. A trainer that expects a probe does its own.
+  bool restores = true;
+};
+/// Run the backward passes of the Prime actions since the last FinishPriming, and clean up.
+struct FinishPriming {};
 
 }  // namespace action
 
-using Action = std::variant<action::Wait, action::Describe, action::Trace, action::Collect,
-                            action::Connect, action::Prime>;
+using Action =
+    std::variant<action::Wait, action::Describe, action::Trace, action::Collect, action::Connect,
+                 action::Compare, action::CompileHint, action::Prime, action::FinishPriming>;
+
+/// What holds for all of a rank's stages in the current step.
+struct StepContext {
+  AgreedConfig config;
+  bool training = true;
+  int64_t microbatches = 1;
+  /// Whether it is the schedule's first training step or its first evaluation step.
+  bool opening = false;
+  bool captured = false;
+  /// From bind(): the shapes of stage 0's tensors, for each microbatch or one item for all.
+  std::optional<std::vector<Shapes>> bound;
+  /// Whether the stages are primed in this step.
+  bool primes = false;
+  /// Whether the step compiles for a new kind of shape, and so needs forecasts for its hints.
+  bool needs_hints = false;
+  /// When the step stops waiting for traces, as seconds_now() counts.
+  double deadline = 0;
+
+  /// Whether the stages keep track of their inputs for priming or for the compiler.
+  bool tracks_inputs() const {
+    return config.mode == StepMode::kPlanned && (primes || config.compiles);
+  }
+};
 
 }  // namespace preshape

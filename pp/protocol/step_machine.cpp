@@ -1,32 +1,24 @@
-// The course of a step. What the machine tells people and files is in step_machine_reports.cpp.
 #include "pp/protocol/step_machine.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
-
-/// How long a step waits for traces that only spare it headers.
-constexpr double kPatienceSeconds = 5;
-constexpr Seconds kSlice(0.1);
-
-void start_patience(StepRules& rules) {
-  rules.deadline = std::chrono::steady_clock::now() +
-                   std::chrono::duration_cast<std::chrono::nanoseconds>(rules.patience);
-}
+constexpr std::chrono::duration<double> kSlice(0.1);
 
 }  // namespace
 
 StepMachine::StepMachine(std::shared_ptr<ControlLinks> links, Setup setup)
     : links_(std::move(links)),
       setup_(std::move(setup)),
-      shelf_(setup_.settings.cache_dir, links_->global_rank(links_->rank())) {
+      store_(setup_.settings.cache_dir, links_->global_rank(links_->rank())),
+      priming_(*links_, setup_),
+      board_(*links_, setup_),
+      reporter_(*links_, setup_) {
   const std::vector<int64_t>& ranks = setup_.stage_ranks;
   try {
     if (!setup_.plan && !setup_.settings.plan.empty())
@@ -36,11 +28,12 @@ StepMachine::StepMachine(std::shared_ptr<ControlLinks> links, Setup setup)
                       " stages, but the pipeline has ", ranks.size()));
     }
     for (int64_t i = 0; i < std::ssize(ranks); ++i) {
-      if (ranks[i] != links_->rank() || setup_.alone.value_or(i) != i) continue;
-      Local& local = stages_.emplace(i, Local{{i, setup_, rules_, shelf_}}).first->second;
-      local.preparer.emplace(local.forecaster, setup_, rules_);
-      if (i > 0) local.upstream.emplace(*links_, i - 1, ranks[i - 1]);
-      if (i + 1 < std::ssize(ranks)) local.downstream.emplace(*links_, i, ranks[i + 1]);
+      if (ranks[i] != links_->rank() || setup_.rehearsed_stage.value_or(i) != i) continue;
+      Local local{{i, setup_, context_, store_}, {setup_, context_}};
+      if (i > 0) local.upstream = std::make_unique<Boundary>(*links_, i - 1, ranks[i - 1]);
+      if (i + 1 < std::ssize(ranks))
+        local.downstream = std::make_unique<Boundary>(*links_, i, ranks[i + 1]);
+      stages_.emplace(i, std::move(local));
     }
   } catch (const Error& error) {
     if (setup_.error.empty()) setup_.error = error.what();
@@ -52,14 +45,15 @@ auto StepMachine::stopping_on_error(const Work& work) {
   try {
     return work();
   } catch (const Refusal& refusal) {
-    joining_.reset();
+    handshake_.reset();
+    waiting_.reset();
     if (phase_ == Phase::kIdle) throw;
     for (auto& [index, local] : stages_) {
       if (local.downstream) local.downstream->refuse(refusal.what());
     }
     end_step();
     throw;
-  } catch (const Error& error) {
+  } catch (const std::exception& error) {
     links_->abort(error.what());
     throw;
   }
@@ -67,15 +61,16 @@ auto StepMachine::stopping_on_error(const Work& work) {
 
 std::optional<Action> StepMachine::join() {
   if (schedule_ != 0) return std::nullopt;
-  if (!joining_) joining_.emplace(*links_, setup_);
-  if (const auto rank = joining_->missing()) return action::Wait{*rank, "agreement"};
-  rules_.terms = joining_->terms();
-  joining_.reset();
+  if (!handshake_) handshake_.emplace(*links_, setup_);
+  if (const auto rank = handshake_->missing()) return action::Wait{*rank, "agreement"};
+  context_.config = handshake_->config();
+  handshake_.reset();
   schedule_ = links_->new_schedule();
+  board_.open(schedule_);
   return std::nullopt;
 }
 
-void StepMachine::begin(Step step) {
+void StepMachine::begin(const Step& step) {
   if (const std::string failure = links_->failure(); !failure.empty()) throw Error(failure);
   if (schedule_ == 0) throw Error("a step cannot begin before the ranks have joined");
   // A replay sends no forecast, so neighbours that disagree on capturing would later hang.
@@ -83,35 +78,33 @@ void StepMachine::begin(Step step) {
       cat(step.training ? "a training" : "an evaluation", " step of ", step.microbatches,
           " microbatches (step ", links_->steps() + 1, ", schedule ", schedule_, ')',
           step.captured ? " in a CUDA graph" : "");
+  context_.training = step.training;
+  context_.captured = step.captured;
+  context_.microbatches = step.microbatches;
+  context_.opening = !opened_.contains(step.training);
+  context_.bound = std::exchange(bound_, std::nullopt);
+  if (mode() != StepMode::kPlanned) context_.bound.reset();
+  // The ranks that wait for this one must never be brought to their time-out.
+  context_.deadline = seconds_now() + (setup_.timeout_seconds / 2);
   if (phase_ == Phase::kIdle || name != step_name_) {
-    phase_ = Phase::kForecast;
+    phase_ = Phase::kDecidePriming;
     step_name_ = name;
-    compiles_ = false;
+    context_.primes = context_.needs_hints = false;
+    priming_.begin(step, context_);
     for (auto& [index, local] : stages_) {
-      local.forecast = local.assessed = false;
+      local.forecast = local.assessed = local.hinted = false;
       if (local.upstream) local.upstream->reset();
       if (local.downstream) local.downstream->reset();
     }
   }
-  began_ = seconds_now();
-  rules_.training = step.training;
-  rules_.captured = step.captured;
-  rules_.microbatches = step.microbatches;
-  rules_.opening = !opened_.contains(step.training);
-  rules_.bound = std::exchange(bound_, std::nullopt);
-  if (mode() != StepMode::kPlanned) rules_.bound.reset();
-  const bool patient = rules_.terms.strict || (rules_.opening && rules_.terms.primes);
-  // The ranks that wait for this one must never be brought to their time-out.
-  const double most = setup_.timeout_seconds / 2;
-  rules_.patience = Seconds(patient ? most : std::min(kPatienceSeconds, most / 2));
-  start_patience(rules_);
+  reporter_.begin_step();
   carries_ = mode() == StepMode::kPlanned;
-  if (mode() == StepMode::kStock || mode() == StepMode::kFallback) {
+  if (!context_.config.forecasts()) {
     phase_ = Phase::kConnect;
     return;
   }
   stopping_on_error([&] {
-    for (StageStep& each : step.stages) stage(each.index).begin(std::move(each));
+    for (const StageStep& each : step.stages) forecaster(each.index).begin(each);
   });
 }
 
@@ -121,13 +114,16 @@ void StepMachine::abandon() {
     return (local.upstream && local.upstream->touched()) ||
            (local.downstream && local.downstream->touched());
   };
-  close_span();
-  if (phase_ != Phase::kIdle && (!carries_ || std::ranges::any_of(stages_, touched))) end_step();
+  reporter_.close_span();
+  waiting_.reset();
+  if (phase_ == Phase::kSavePlan) phase_ = Phase::kIdle;
+  if (phase_ == Phase::kIdle) return;
+  if (phase_ == Phase::kLearn || !carries_ || std::ranges::any_of(stages_, touched)) end_step();
 }
 
 void StepMachine::end_step() {
-  // Whether a step is an opening one must be the same on all ranks, whatever became of it here.
-  if (phase_ >= Phase::kRun) opened_.insert(rules_.training);
+  // All ranks must agree on which step is an opening one, whatever became of the step here.
+  if (phase_ >= Phase::kRun) opened_.insert(context_.training);
   phase_ = Phase::kIdle;
   round_.reset();
   links_->end_step();
@@ -136,29 +132,28 @@ void StepMachine::end_step() {
 std::optional<Action> StepMachine::pass_guess_on(Local& local) {
   const std::optional<Forecast> guess = local.upstream->take_guess();
   if (!guess) return std::nullopt;
-  if (local.downstream) local.downstream->announce(*guess);
-  local.forecaster.set_brief(local.preparer->assess(&*guess));
-  return local.forecaster.trace_ahead(*guess);
+  if (local.downstream) local.downstream->announce(step_name_, *guess);
+  local.dims.assess(local.forecaster.step(), local.forecaster.entry(), &*guess);
+  if (!local.downstream && local.dims.untraced().empty()) return std::nullopt;
+  return local.forecaster.trace_ahead(*guess, local.dims.varying());
 }
 
 std::optional<Action> StepMachine::forecast(Local& local) {
+  Forecaster& forecaster = local.forecaster;
   const Forecast* incoming = local.upstream ? local.upstream->forecast() : nullptr;
   if (!std::exchange(local.assessed, true)) {
-    local.forecaster.set_brief(local.preparer->assess(incoming));
-    if (local.preparer->compiles() && !std::exchange(compiles_, true) && rules_.terms.primes) {
-      rules_.patience = Seconds(setup_.timeout_seconds / 2);
-      start_patience(rules_);
+    local.dims.assess(forecaster.step(), forecaster.entry(), incoming);
+    if (local.dims.compiles()) {
+      context_.primes = priming_.meet_new_shape(local.dims);
+      context_.needs_hints = context_.needs_hints || local.dims.any_varies();
     }
   }
-  Forecast outgoing{step_name_};
-  std::optional<Action> action = local.forecaster.forecast(incoming, outgoing);
-  if (action) {
-    outgoing = {
-        .step = step_name_, .microbatches = local.forecaster.guess(incoming), .guess = true};
-  }
+  Forecast outgoing;
+  std::optional<Action> action = forecaster.forecast(incoming, local.dims.varying(), outgoing);
+  if (action) outgoing = {.microbatches = forecaster.guess(incoming), .guess = true};
   if (local.downstream && !outgoing.microbatches.empty()) {
-    local.preparer->pass_on(outgoing);
-    local.downstream->announce(std::move(outgoing));
+    local.dims.pass_on(forecaster.entry(), outgoing);
+    local.downstream->announce(step_name_, std::move(outgoing));
   }
   local.forecast = !action;
   return action;
@@ -181,96 +176,119 @@ std::optional<Action> StepMachine::pass_forecasts_on(size_t awaited) {
   return wait;
 }
 
-std::optional<Action> StepMachine::prime() {
+std::optional<Action> StepMachine::shadow_round() {
+  if (!round_) {
+    std::string obstacle;
+    for (auto& [index, local] : stages_) {
+      if (!local.downstream || !obstacle.empty()) continue;
+      obstacle = shadow_.stock_obstacle(local.forecaster, *local.downstream->forecast(),
+                                        context_.training);
+    }
+    round_.emplace(*links_, obstacle);
+  }
+  if (const auto rank = round_->missing()) return action::Wait{*rank, "forecast"};
+  carries_ = shadow_.decide(round_->messages(), leads());
+  round_.reset();
+  return std::nullopt;
+}
+
+std::optional<Action> StepMachine::hint() {
   for (auto& [index, local] : stages_) {
-    if (auto action = local.forecast ? local.preparer->examine() : std::nullopt) return action;
+    if (!local.forecast || local.hinted) continue;
+    for (const int64_t m : local.dims.untraced()) {
+      const Payload& received = local.dims.received(m).payload;
+      if (auto action = local.forecaster.require_trace(m, received, local.dims.varying()))
+        return action;
+    }
+    local.hinted = true;
+    if (context_.primes) priming_.add(local.forecaster.step(), local.dims);
+    if (auto hint = local.dims.hint(local.forecaster.step(), local.forecaster.entry())) return hint;
   }
-  phase_ = Phase::kRun;
-  if (mode() != StepMode::kPlanned) return std::nullopt;
-  action::Prime prime{rules_.opening};
-  std::vector<std::string> unprimed;
-  for (auto& [index, local] : stages_) {
-    const std::string why = local.forecast ? local.preparer->choose(prime) : "";
-    if (!why.empty()) unprimed.push_back(cat("stage ", index, " (", why, ')'));
-  }
-  if (rules_.captured) {
-    // Each replay would prime again, and the host cannot read what has not run yet.
-    prime.rehearsals.clear();
-    for (Cue& cue : prime.cues) cue.reads_ranges = false;
-  }
-  if (rules_.opening) {
-    send_summary(unprimed);
-    return prime;
-  }
-  if (!unprimed.empty()) log::debug(cat("not primed for a new shape: ", preshape::join(unprimed)));
-  return prime.cues.empty() ? std::nullopt : std::optional<Action>(std::move(prime));
+  return std::nullopt;
 }
 
 std::optional<Action> StepMachine::start() {
   const bool shadow = mode() == StepMode::kShadow;
+  if (phase_ == Phase::kDecidePriming) {
+    if (auto action = priming_.decide()) return action;
+    context_.primes = priming_.primes_all();
+    phase_ = Phase::kForecast;
+  }
   if (phase_ == Phase::kForecast) {
-    // The forecast for a rank's first stage says whether this is a step in which to prime.
-    if (auto action = pass_forecasts_on(rules_.terms.compiles ? 1 : 0)) return action;
-    if (rules_.opening || shadow || compiles_) {
+    // The forecast for a rank's first stage says whether this step compiles.
+    if (auto action = pass_forecasts_on(context_.config.compiles ? 1 : 0)) return action;
+    const auto compiles = [](const auto& item) {
+      return item.second.forecast && item.second.dims.compiles();
+    };
+    if (context_.opening || context_.primes || shadow || std::ranges::any_of(stages_, compiles)) {
       if (auto action = pass_forecasts_on(stages_.size())) return action;
     }
-    start_seconds_ = seconds_now() - began_;
+    if (context_.opening && !shadow) {
+      std::map<int64_t, std::string> misses;
+      for (const auto& [index, local] : stages_) misses[index] = local.forecaster.miss();
+      reporter_.send_summary(misses);
+    }
     phase_ = shadow && setup_.rigid_round ? Phase::kShadowRound : Phase::kConnect;
   }
   if (phase_ == Phase::kShadowRound) {
-    if (!round_) {
-      std::string obstacle;
-      for (auto& [index, local] : stages_) {
-        if (!local.downstream || !obstacle.empty()) continue;
-        obstacle = shadow_.stock_obstacle(local.forecaster, *local.downstream->forecast(),
-                                          rules_.training);
-      }
-      round_.emplace(*links_, obstacle);
-    }
-    if (const auto rank = round_->missing()) return action::Wait{*rank, "forecast"};
-    carries_ = shadow_.decide(round_->messages(), leads());
-    round_.reset();
+    if (auto action = shadow_round()) return action;
     phase_ = Phase::kConnect;
   }
   if (phase_ == Phase::kConnect) {
-    phase_ = Phase::kPrime;
+    phase_ = mode() == StepMode::kPlanned ? Phase::kHint : Phase::kRun;
     if ((carries_ || !setup_.rigid_round) && !std::exchange(connected_, true)) {
       return action::Connect{};
     }
   }
-  return phase_ == Phase::kPrime ? prime() : std::nullopt;
+  if (phase_ == Phase::kHint) {
+    if (auto action = hint()) return action;
+    phase_ = Phase::kPrime;
+  }
+  if (phase_ == Phase::kPrime) {
+    if (auto action = priming_.next()) return action;
+    phase_ = Phase::kRun;
+  }
+  return std::nullopt;
+}
+
+std::optional<Action> StepMachine::learn() {
+  for (auto& [index, local] : stages_) {
+    if (auto action = local.forecaster.learn(local.upstream.get(), local.downstream.get()))
+      return action;
+  }
+  if (context_.opening && mode() == StepMode::kShadow) {
+    std::vector<const StageStep*> steps;
+    steps.reserve(stages_.size());
+    for (const auto& [index, local] : stages_) steps.push_back(&local.forecaster.step());
+    if (!round_) round_.emplace(*links_, shadow_.costs(steps, setup_.settings.prime));
+    if (const auto rank = round_->missing()) return action::Wait{*rank, "summary"};
+    shadow_.add_up(round_->messages());
+  } else if (context_.opening && leads() && !setup_.rehearsed_stage) {
+    if (auto wait = reporter_.log_summary()) return wait;
+  }
+  for (auto& [index, local] : stages_) {
+    local.dims.learn(local.forecaster.step(), local.forecaster.entry(), local.upstream.get());
+    local.forecaster.publish(board_);
+  }
+  return std::nullopt;
 }
 
 std::optional<Action> StepMachine::finish() {
-  if (mode() == StepMode::kPlanned || mode() == StepMode::kShadow) {
-    if (std::exchange(phase_, Phase::kFinish) != Phase::kFinish) {
-      if (!rules_.terms.strict)
-        rules_.patience = std::min(rules_.patience, Seconds(kPatienceSeconds));
-      start_patience(rules_);
-    }
-    for (auto& [index, local] : stages_) {
-      const auto end = [](const std::optional<Boundary>& each) { return each ? &*each : nullptr; };
-      if (auto action = local.forecaster.learn(end(local.upstream), end(local.downstream))) {
-        return action;
-      }
-    }
-    if (auto action = log_summary()) return action;
-    if (mode() == StepMode::kShadow && rules_.opening) {
-      std::vector<const StageStep*> steps;
-      steps.reserve(stages_.size());
-      for (const auto& [index, local] : stages_) steps.push_back(&local.forecaster.step());
-      if (!round_) round_.emplace(*links_, shadow_.costs(steps));
-      if (const auto rank = round_->missing()) return action::Wait{*rank, "summary"};
-      shadow_.add_up(round_->messages());
-    }
-    for (auto& [index, local] : stages_) {
-      local.preparer->learn(local.upstream ? &*local.upstream : nullptr);
-      local.forecaster.publish(*links_, formula_key(index, rules_.training));
-    }
+  if (phase_ < Phase::kLearn) {
+    phase_ = Phase::kLearn;
+    context_.deadline = seconds_now() + (setup_.timeout_seconds / 2);
   }
-  ++steps_;
-  end_step();
-  save_plan();
+  if (phase_ == Phase::kLearn) {
+    if (auto action = context_.config.forecasts() ? learn() : std::nullopt) return action;
+    reporter_.end_step();
+    end_step();
+    phase_ = Phase::kSavePlan;
+  }
+  // An evaluation step's plan has no gradients, so it never replaces a training step's.
+  if (leads() && context_.config.forecasts() && (context_.training || !opened_.contains(true))) {
+    if (auto wait = board_.save_plan(context_.training)) return wait;
+  }
+  phase_ = Phase::kIdle;
   return std::nullopt;
 }
 
@@ -289,23 +307,29 @@ std::optional<Action> StepMachine::decide(Goal goal, const Hop& hop) {
 }
 
 std::optional<Action> StepMachine::next(Goal goal, const Hop& hop) {
-  close_span();
+  reporter_.close_span();
   std::optional<Action> action = stopping_on_error([&] { return decide(goal, hop); });
-  if (action) open_span(*action, goal);
+  // Waiting for a neighbour's forward, in priming or in the schedule, belongs to no span.
+  const bool idles = (phase_ == Phase::kPrime || phase_ == Phase::kRun) && action &&
+                     std::holds_alternative<action::Wait>(*action);
+  const bool timed = !setup_.settings.report.empty() || mode() == StepMode::kShadow;
+  if (action && timed && !idles) reporter_.open_span(*action);
   return action;
 }
 
-// A forecast may be late because of any rank upstream. One that is only waiting itself says so, and
+// A forecast may be late because of any rank upstream. A rank that is itself waiting says so, and
 // gets more time, so that the error comes from the neighbour of the rank that is at fault.
-bool StepMachine::has_patience(const action::Wait& wait, double waited) {
+bool StepMachine::keeps_waiting(const action::Wait& wait, double waited) {
   const double limit = setup_.timeout_seconds;
-  if (!wait.stage || waited < limit / 2) return waited < limit;
-  const std::optional<Boundary>& downstream = stages_.at(*wait.stage).downstream;
-  if (downstream && !std::exchange(excused_self_, true)) {
-    links_->send(downstream->peer(), {Subject::kExcuse, *wait.stage}, "");
+  if (!wait.stage || waited < limit / 2) return waited < limit || phase_ == Phase::kSavePlan;
+  const Boundary* next = downstream(*wait.stage);
+  if (next && !std::exchange(waiting_->told_downstream, true)) {
+    links_->send(next->peer(), {Subject::kStillWaiting, *wait.stage}, "");
   }
-  while (links_->take(wait.rank, {Subject::kExcuse, *wait.stage - 1})) excused_peer_ = true;
-  return waited < (excused_peer_ ? 1.5 : 1) * limit;
+  while (links_->take(wait.rank, {Subject::kStillWaiting, *wait.stage - 1})) {
+    waiting_->upstream_waits = true;
+  }
+  return waited < (waiting_->upstream_waits ? 1.5 : 1) * limit;
 }
 
 std::optional<Action> StepMachine::pursue(Goal goal, const Hop& hop) {
@@ -314,17 +338,16 @@ std::optional<Action> StepMachine::pursue(Goal goal, const Hop& hop) {
     std::optional<Action> action = next(goal, hop);
     const auto* wait = action ? std::get_if<action::Wait>(&*action) : nullptr;
     if (wait == nullptr) {
-      waiting_since_.reset();
-      excused_self_ = excused_peer_ = false;
+      waiting_.reset();
       return action;
     }
     const double began = seconds_now();
-    if (!waiting_since_) waiting_since_ = began;
+    if (!waiting_) waiting_ = {began};
     const bool arrived = links_->await(seen, kSlice);
     const double now = seconds_now();
-    waited_ += now - began;
+    reporter_.waited(now - began);
     if (arrived) continue;
-    if (has_patience(*wait, now - *waiting_since_)) return action;
+    if (keeps_waiting(*wait, now - waiting_->since)) return action;
     const std::string reason = silence(*links_, wait->rank, wait->what, setup_.timeout_seconds);
     links_->abort(reason);
     throw Error(reason);
@@ -333,8 +356,10 @@ std::optional<Action> StepMachine::pursue(Goal goal, const Hop& hop) {
 
 Boundary& StepMachine::boundary(const Hop& hop, bool sending) {
   Local& local = stages_.at(hop.stage);
-  return (sending == (hop.direction == Direction::kForward) ? local.downstream : local.upstream)
-      .value();
+  const auto& end =
+      sending == (hop.direction == Direction::kForward) ? local.downstream : local.upstream;
+  if (!end) throw Error(cat("stage ", hop.stage, " has no neighbour on that side"));
+  return *end;
 }
 
 const Signature& StepMachine::receives(const Hop& hop) {
@@ -342,23 +367,19 @@ const Signature& StepMachine::receives(const Hop& hop) {
 }
 
 bool StepMachine::receives_alike(const Hop& hop) {
-  const std::vector<Prediction>& all = boundary(hop, false).forecast()->microbatches;
-  const auto alike = [&](const Prediction& each) {
-    return each.state != BoundaryState::kUnknown && same_types(each.payload, all[0].payload);
-  };
-  return hop.direction == Direction::kForward && std::ranges::all_of(all, alike);
+  return hop.direction == Direction::kForward && boundary(hop, false).receives_alike();
 }
 
 const Crossing& StepMachine::arrival(const Hop& hop) {
   return *boundary(hop, false).arrival(hop.direction, hop.microbatch);
 }
 
-std::string StepMachine::take_parcel(const Hop& hop) {
-  return boundary(hop, false).take_parcel(hop.direction, hop.microbatch);
+std::string StepMachine::take_out_of_band(const Hop& hop) {
+  return boundary(hop, false).take_out_of_band(hop.direction, hop.microbatch);
 }
 
-void StepMachine::send_parcel(const Hop& hop, std::string_view bytes) {
-  boundary(hop, true).send_parcel(hop.direction, bytes);
+void StepMachine::send_out_of_band(const Hop& hop, std::string_view bytes) {
+  boundary(hop, true).send_out_of_band(hop.direction, bytes);
 }
 
 const Crossing& StepMachine::send(const Hop& hop, Payload payload) {
@@ -367,7 +388,7 @@ const Crossing& StepMachine::send(const Hop& hop, Payload payload) {
     if (end.forecast() == nullptr) throw Error("a stage ran before it had received anything");
     if (hop.direction == Direction::kForward) {
       const Prediction& expected = end.forecast()->microbatches.at(hop.microbatch);
-      stage(hop.stage).guard(expected, payload);
+      forecaster(hop.stage).guard(expected, payload);
       if (mode() == StepMode::kShadow && expected.exact()) {
         const auto fault = check_outputs(hop.stage, "the plan says", expected.payload, payload);
         if (fault) shadow_.disagree(*fault);
@@ -375,18 +396,42 @@ const Crossing& StepMachine::send(const Hop& hop, Payload payload) {
     }
     const int64_t corrections = end.record().corrections;
     const Crossing& crossing = end.send(hop.direction, hop.microbatch, std::move(payload));
-    if (rules_.captured && carries_ && end.peer() != links_->rank() &&
+    if (context_.captured && carries_ && end.peer() != links_->rank() &&
         end.record().corrections > corrections) {
       throw Error(
           cat("boundary ", end.record().boundary, " was forecast wrongly, and a step in a ",
               "CUDA graph cannot be corrected; run a step with these shapes before capturing"));
     }
+    // In shadow mode the trainer moves the tensor, but the receiver still counts the message.
     for (const Route route : crossing.routes) {
-      if (route == Route::kParcel && !carries_ && end.peer() != links_->rank())
-        send_parcel(hop, "");
+      if (route == Route::kOutOfBand && !carries_ && end.peer() != links_->rank())
+        send_out_of_band(hop, "");
     }
     return &crossing;
   });
+}
+
+std::vector<BoundaryRecord> StepMachine::boundaries() const {
+  std::vector<BoundaryRecord> records;
+  for (const auto& [index, local] : stages_) {
+    if (local.downstream) records.push_back(local.downstream->record());
+  }
+  return records;
+}
+
+StepRecord StepMachine::complete(StepRecord record) {
+  reporter_.fill(record);
+  record.training = context_.training;
+  record.mode = mode();
+  if (!context_.config.forecasts()) return record;
+  record.cache = setup_.plan ? CacheOutcome::kPlan : CacheOutcome::kHit;
+  for (auto& [index, local] : stages_) {
+    record.traces += local.forecaster.traces().count();
+    if (!local.forecaster.miss().empty()) record.cache = CacheOutcome::kMiss;
+  }
+  record.boundaries = boundaries();
+  if (mode() == StepMode::kShadow) record.shadow = shadow_.conclude(record, context_.opening);
+  return record;
 }
 
 }  // namespace preshape

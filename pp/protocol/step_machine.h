@@ -4,8 +4,11 @@
 #include <memory>
 #include <set>
 
-#include "pp/protocol/preparer.h"
-#include "pp/protocol/shadow.h"
+#include "pp/protocol/link/handshake.h"
+#include "pp/protocol/predict/plan_board.h"
+#include "pp/protocol/prime/prime_policy.h"
+#include "pp/protocol/report/shadow.h"
+#include "pp/protocol/report/step_reporter.h"
 
 namespace preshape {
 
@@ -25,12 +28,13 @@ enum class Goal : uint8_t {
   kReceives,
   /// arrival(hop) is known.
   kArrival,
-  /// The step has been learnt from, and is over.
+  /// The machine has learnt from the step, which is now over.
   kFinished,
 };
 
 /// Every decision about the steps of one schedule on one rank, for Python and C++ trainers. It
-/// never touches a tensor and, except in pursue(), never blocks. An executor runs a step so:
+/// never touches a tensor, and it blocks only in pursue(), plan() and checkpoint(). A host runs a
+/// step like this:
 ///
 ///     machine.begin(step);
 ///     reach(Goal::kReady);
@@ -40,8 +44,8 @@ enum class Goal : uint8_t {
 ///     transmit(machine.send(hop, outputs));
 ///     reach(Goal::kFinished);
 ///
-/// where reach() performs each action that pursue() returns, until there is none. An Error from any
-/// method has stopped the job on all ranks, unless it is a Refusal. Use it from one thread at a
+/// where reach() performs each action that pursue() returns, until there is none. An exception from
+/// any method has stopped the job on all ranks, unless it is a Refusal. Use it from one thread at a
 /// time.
 class StepMachine {
  public:
@@ -51,66 +55,85 @@ class StepMachine {
 
   /// Promises the shapes of stage 0's tensors in the next step.
   void bind(std::vector<Shapes> shapes) { bound_ = std::move(shapes); }
-  void begin(Step step);
-  /// After an exception in the step. If it had moved no tensor, the next begin() takes it up again,
-  /// since the other ranks are still in it.
+  void begin(const Step& step);
+  /// Call this after an exception in the step. If the step had moved no tensor, the next begin()
+  /// resumes it, since the other ranks are still in it.
   void abandon();
 
-  /// What must happen next for `goal` to be reached; nothing once it is.
+  /// Returns what must happen next for `goal` to be reached, or nullopt once it is.
   std::optional<Action> next(Goal goal, const Hop& hop = {});
-  /// The same, but it sits out each Wait, and throws Error after the time-out. It returns a Wait
-  /// every tenth of a second, so that the caller can notice signals.
+  /// Like next(), but it blocks through each Wait, and throws Error after the time-out. It returns
+  /// a Wait every tenth of a second, so that the caller can notice signals.
   std::optional<Action> pursue(Goal goal, const Hop& hop = {});
   void set_timeout(double seconds) { setup_.timeout_seconds = seconds; }
 
-  /// Where the answers to Describe, Trace and Collect go.
-  Forecaster& stage(int64_t index) { return stages_.at(index).forecaster; }
-  Preparer& preparer(int64_t index) { return *stages_.at(index).preparer; }
-  /// Null for the last stage.
-  const Boundary* downstream(int64_t index) const {
-    const std::optional<Boundary>& found = stages_.at(index).downstream;
-    return found ? &*found : nullptr;
-  }
-  /// In shadow mode: how long the warm-up round took here, and how much of that this rank worked.
-  void probed(double seconds, double own_seconds) { shadow_.probed(seconds, own_seconds); }
+  /// The parts that take the results of actions. Each action's comment names its part.
+  Forecaster& forecaster(int64_t stage) { return stages_.at(stage).forecaster; }
+  DynamicDims& dynamic_dims(int64_t stage) { return stages_.at(stage).dims; }
+  PrimePolicy& priming() { return priming_; }
+  Shadow& shadow() { return shadow_; }
+  /// Returns null for the last stage.
+  const Boundary* downstream(int64_t stage) { return stages_.at(stage).downstream.get(); }
 
-  StepMode mode() const { return rules_.terms.mode; }
-  /// Whether preshape carries this step's tensors. Otherwise the warm-up round's own transfers do,
-  /// and in shadow mode the executor still reports each forward's arrival and outputs.
+  const Setup& setup() const { return setup_; }
+  /// Names the current step in the same words on all ranks.
+  const std::string& step_name() const { return step_name_; }
+  StepMode mode() const { return context_.config.mode; }
+  /// Whether preshape moves this step's tensors. Otherwise the trainer's own transfers do, and in
+  /// shadow mode the host still reports each forward's arrival and outputs.
   bool carries() const { return carries_; }
 
   const Signature& receives(const Hop& hop);
-  /// Whether that holds for all the step's microbatches, so that the executor need not ask again.
+  /// Whether receives() is the same for all microbatches, so that the host need not ask again.
   bool receives_alike(const Hop& hop);
   const Crossing& arrival(const Hop& hop);
-  std::string take_parcel(const Hop& hop);
-  /// Checks the promise or sends the note, and says how the tensors must travel.
+  /// Checks the promise or sends the note, and returns how the tensors must travel.
   const Crossing& send(const Hop& hop, Payload payload);
-  void send_parcel(const Hop& hop, std::string_view bytes);
+  /// The bytes of the next tensor that takes Route::kOutOfBand.
+  std::string take_out_of_band(const Hop& hop);
+  void send_out_of_band(const Hop& hop, std::string_view bytes);
 
-  /// How the outputs of this rank's stages have fared in the last step.
+  /// What happened to the outputs of this rank's stages in the last step.
   std::vector<BoundaryRecord> boundaries() const;
-  /// After a finished step. `measured` holds the executor's times and counts; its `own_seconds` is
-  /// all the time in preshape, of which the machine takes off the waiting.
-  StepRecord complete(StepRecord measured);
+  /// Adds the machine's part to the host's times and counts for a finished step. The host's
+  /// `own_seconds` is all its time in preshape, from which the waiting is subtracted here.
+  StepRecord complete(StepRecord record);
 
   /// The plan that was given, or one joined from the formulas of the last step. Like checkpoint(),
   /// it first gives slower ranks some seconds to end that step.
-  Plan plan();
-  Checkpoint checkpoint();
-  void restore(const Checkpoint& checkpoint) { shelf_.restore(checkpoint.entries); }
+  Plan plan() { return setup_.plan ? *setup_.plan : board_.plan(context_.training); }
+  Checkpoint checkpoint() { return board_.checkpoint(store_.restored()); }
+  void restore(const Checkpoint& checkpoint) { store_.restore(checkpoint.entries); }
 
  private:
   struct Local {
     Forecaster forecaster;
-    std::optional<Boundary> upstream;
-    std::optional<Boundary> downstream;
-    std::optional<Preparer> preparer;
+    DynamicDims dims;
+    std::unique_ptr<Boundary> upstream;
+    std::unique_ptr<Boundary> downstream;
+    /// How far the stage has come in this step.
     bool assessed = false;
     bool forecast = false;
+    bool hinted = false;
   };
-  /// How far a step's start has come.
-  enum class Phase : uint8_t { kForecast, kShadowRound, kConnect, kPrime, kRun, kFinish, kIdle };
+  enum class Phase : uint8_t {
+    kDecidePriming,
+    kForecast,
+    kShadowRound,
+    kConnect,
+    kHint,
+    kPrime,
+    kRun,
+    kLearn,
+    kSavePlan,
+    kIdle,
+  };
+  /// The state of one wait in pursue().
+  struct Waiting {
+    double since = 0;
+    bool told_downstream = false;
+    bool upstream_waits = false;
+  };
 
   template <typename Work>
   auto stopping_on_error(const Work& work);
@@ -119,56 +142,38 @@ class StepMachine {
   std::optional<Action> pass_guess_on(Local& local);
   std::optional<Action> forecast(Local& local);
   std::optional<Action> pass_forecasts_on(size_t awaited);
-  std::optional<Action> prime();
+  std::optional<Action> shadow_round();
+  std::optional<Action> hint();
   std::optional<Action> start();
+  std::optional<Action> learn();
   std::optional<Action> finish();
   void end_step();
-  bool has_patience(const action::Wait& wait, double waited);
+  bool keeps_waiting(const action::Wait& wait, double waited);
   Boundary& boundary(const Hop& hop, bool sending);
-  void open_span(const Action& action, Goal goal);
-  void close_span();
-
-  void send_summary(const std::vector<std::string>& unprimed);
-  std::optional<Action> log_summary();
-  void catch_up();
-  std::string formula_key(int64_t stage, bool training) const;
-  Plan joined_plan(bool training) const;
-  void save_plan();
   bool leads() const { return stages_.contains(0); }
 
   std::shared_ptr<ControlLinks> links_;
   Setup setup_;
-  Shelf shelf_;
-  StepRules rules_;
+  StepContext context_;
+  EntryStore store_;
+  PrimePolicy priming_;
+  PlanBoard board_;
+  StepReporter reporter_;
+  Shadow shadow_;
   std::map<int64_t, Local> stages_;
-  std::optional<Joining> joining_;
+  std::optional<Handshake> handshake_;
   /// This schedule's number in its group, once the ranks have joined.
   int64_t schedule_ = 0;
   std::optional<std::vector<Shapes>> bound_;
+  /// The modes, training or not, in which a step has run.
   std::set<bool> opened_;
   bool connected_ = false;
 
   Phase phase_ = Phase::kIdle;
   std::string step_name_;
-  int64_t steps_ = 0;
   bool carries_ = false;
-  /// Whether the first stage has a new kind of shape in this step.
-  bool compiles_ = false;
-  Shadow shadow_;
   std::optional<Round> round_;
-  std::vector<std::string> summaries_;
-  /// ControlLinks::notices() when the plan was last saved, and what came of that.
-  int64_t saved_at_ = -1;
-  std::string saved_;
-
-  double began_ = 0;
-  double start_seconds_ = 0;
-  double waited_ = 0;
-  std::optional<double> waiting_since_;
-  bool excused_self_ = false;
-  bool excused_peer_ = false;
-  std::vector<Span> spans_;
-  bool span_open_ = false;
+  std::optional<Waiting> waiting_;
 };
 
 }  // namespace preshape

@@ -8,7 +8,7 @@ import preshape
 
 MODULES = """
 pytest torch.distributed.checkpoint torch.testing._comparison torch._dynamo.backends.common
-preshape._api preshape._runtime.hooks preshape._exported.stage tests.plugin.trainer
+preshape._api preshape._pipelining.hooks preshape._exported.stage tests.plugin.trainer
 tests.plugin.models examples.train
 """
 

@@ -52,8 +52,8 @@ def _rank(function, args, rank, count, port, environment, timeout, backend, log,
                 timeout=timedelta(seconds=timeout),
             )
         value = function(*args)
-        if clock := sys.modules.get("preshape._runtime.clock"):
-            clock.flush()  # As at exit, which a rank here never reaches.
+        if recorder := sys.modules.get("preshape._core.recorder"):
+            recorder.flush()  # As at exit, which a rank here never reaches.
         pipe.send(Outcome(value=value))
     except BaseException as error:
         traceback.print_exc()

@@ -56,7 +56,7 @@ def test_pipelines_and_schedules_share_a_store_whose_keys_do_not_pile_up():
 
 
 def restarted():
-    from preshape._runtime.links import Links
+    from preshape._core.links import Links
 
     store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
     heard = [Links(store, [0, 1, 2], rank, lambda: 30).exchange(rank)]
@@ -158,7 +158,8 @@ def test_ranks_in_different_modes():
 
 
 def fails_at(phase, how):
-    from preshape._runtime import connect, executor, machine, priming, tracer
+    from preshape._core import connect, machine, pipeline, tracer
+    from preshape._core.priming.run import PrimeRun
 
     def fail(*_args, **_kwargs):
         os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else time.sleep(600)
@@ -168,15 +169,15 @@ def fails_at(phase, how):
     trainer = Trainer(layers(None, None, None))
     if dist.get_rank() == 1 and phase:
         owner, name = {
-            "cache": (executor.StageKey, "take"),
+            "cache": (pipeline.StageKey, "take"),
             "capture": (tracer.Tracer, "start"),
             "agreement": (machine.Machine, "join"),
             "connect": (connect, "connect"),
-            "prime": (priming.Rehearsal, "run"),
+            "prime": (PrimeRun, "forward"),
             "first transfer": (trainer.modules[1].map, "forward"),
         }[phase]
         original = getattr(owner, name)
-        late = lambda x: original(x) if trainer.counts["extra_forwards"] < 2 else fail()  # noqa: E731
+        late = lambda x: original(x) if trainer.forwards.value < 2 else fail()  # noqa: E731
         setattr(owner, name, late if phase == "first transfer" else fail)
     trainer.step(data())
 
@@ -192,6 +193,7 @@ def test_a_lost_rank_is_named_and_a_rerun_is_clean(phase, how):
 
 
 def checkpointed(folder, resume):
+    preshape.enable(strict=True)
     trainer = Trainer(layers(None, None, None))
     state = {"preshape": preshape.attach(trainer.schedule)}
     if resume:

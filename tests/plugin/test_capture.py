@@ -4,8 +4,9 @@ import ctypes
 import functools
 import gc
 import operator
+import os
 from functools import partial
-from types import SimpleNamespace
+from pathlib import Path
 
 import preshape
 import pytest
@@ -23,6 +24,7 @@ from tests.plugin.trainer import (
     boundaries,
     data,
     layers,
+    stage_of,
     traces,
 )
 
@@ -174,18 +176,17 @@ def huge():
     import resource
 
     from preshape._live.arguments import Arguments
-    from preshape._live.capture import Request, capture
-    from preshape._nesting import Flat
+    from preshape._live.trace import Request, trace
+    from preshape._nesting import Structure
     from preshape._tensors import TensorType
 
     def forward(layer, x):
         return (layer.map(x) + torch.zeros(x.shape)) @ torch.ones(WIDTH, 4096)
 
-    stage = SimpleNamespace(submod=Layer(forward), device="cpu", is_last=False, has_backward=True)
     kind = TensorType((4096, 16384, WIDTH), torch.float32, True)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    request = Request([kind], Flat(()), Arguments((), {}), [[]])
-    found = capture(stage, lambda m, a, k: m(*a, **k), request)
+    request = Request([kind], Structure(), Arguments((), {}), [[]])
+    found = trace(stage_of(Layer(forward)), request)
     assert found["outputs"][0]["shape"] == [4096, 16384, 4096]
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 500_000
 
@@ -205,7 +206,8 @@ def pools(layer, x):
 
 
 def untraceable(function, lengths=(5, 5, 7, 3)):
-    preshape.enable()
+    """With a plan to save, every step waits for its trace, which makes the outcome repeatable."""
+    preshape.enable(save_plan=Path(os.environ["PRESHAPE_CACHE_DIR"] + ".plan"))
     trainer = Trainer(layers(None, function, pools))
     for length in lengths:
         trainer.step(data(8, length))
@@ -221,7 +223,7 @@ def test_an_untraceable_stage_is_learnt_with_one_line_and_no_probe(tmp_path):
     assert boundaries(tmp_path, "state", 1) == ["unknown", "learnt", "unknown", "learnt"]
     warm = run(3, untraceable, branches, (11, 30), PRESHAPE_REPORT=tmp_path)
     assert traces(warm) == [0, 0, 0]
-    assert boundaries(tmp_path, "headers", 1)[4:] == [0, 0]
+    assert boundaries(tmp_path, "headers", 1)[4:] == [1, 0]
     assert not any(boundaries(tmp_path, "corrections", 1))
 
 

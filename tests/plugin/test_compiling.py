@@ -10,8 +10,8 @@ from pathlib import Path
 import preshape
 import pytest
 import torch
-from preshape._live import dynamic
-from preshape._runtime.priming import Primer
+from preshape._core.priming import history
+from preshape._core.priming.run import PrimeRun
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -27,14 +27,15 @@ class Compiler:
 
     def __init__(self, **options):
         self.shapes, self.late, self._priming, self._options = [], 0, False, options
-        self._backend, prime = self.backend, Primer.prime
+        self._backend, forward = self.backend, PrimeRun.forward
 
         def noted(*args):
             self._priming = True
-            prime(*args)
+            outputs = forward(*args)
             self._priming = False
+            return outputs
 
-        Primer.prime = noted
+        PrimeRun.forward = noted
 
     def backend(self, graph, _inputs):
         found = [n.meta["example_value"] for n in graph.graph.find_nodes(op="placeholder")]
@@ -60,20 +61,11 @@ def stages(*functions):
     return made
 
 
-def quiet(trainer):
-    """The hook that counts forwards is state, which would keep a stage from being primed again."""
-    for module in trainer.modules:
-        for number, hook in list(module._forward_pre_hooks.items()):
-            if hook.__name__ == "count":
-                del module._forward_pre_hooks[number]
-    return trainer
-
-
 def train(lengths, functions=(None, None), schedule="1F1B", **options):
     """A negative length is an evaluation step."""
     preshape.enable()
     compiler = Compiler(**options)
-    trainer = quiet(Trainer(stages(*functions), schedule, wrap=compiler.wrap))
+    trainer = Trainer(stages(*functions), schedule, wrap=compiler.wrap)
     for length in lengths:
         trainer.step(data(8, abs(length)), train=length > 0)
     return compiler.shapes, compiler.late
@@ -86,8 +78,10 @@ def uneven(schedule):
 @pytest.mark.parametrize(
     ("schedule", "ranks"), [("1F1B", 4), ("Interleaved1F1B", 2), ("ZBVZeroBubble", 2)]
 )
-def test_each_new_kind_of_shape_is_compiled_in_priming(schedule, ranks, tmp_path):
-    for shapes, late in values(run(ranks, uneven, schedule, PRESHAPE_REPORT=tmp_path)):
+def test_on_request_each_new_kind_of_shape_is_compiled_in_priming(schedule, ranks, tmp_path):
+    for shapes, late in values(
+        run(ranks, uneven, schedule, PRESHAPE_PRIME=1, PRESHAPE_REPORT=tmp_path)
+    ):
         assert [key for key, _ in groupby(shape[1] for shape in shapes)] == [
             5,
             ANY,
@@ -137,7 +131,7 @@ def the_users_way(mark):
 
 @pytest.mark.parametrize("mark", [False, True])
 def test_the_users_own_choice_wins(mark):
-    outcomes = run(2, the_users_way, mark, PRESHAPE_VARYING_DIMS="1")
+    outcomes = run(2, the_users_way, mark, PRESHAPE_VARYING_DIMS="1", PRESHAPE_PRIME=1)
     lengths = [5] if mark else [5, 7, 9]
     assert values(outcomes) == [([[2, length, WIDTH] for length in lengths], 0)] * 2
 
@@ -169,13 +163,16 @@ def test_a_checkpoint_or_a_plan_says_what_varies(tmp_path):
 
 
 def without_the_hook():
-    dynamic._FUNCTION = "absent"
+    history.FUNCTION = "absent"
     return train([5, 7, 9])
 
 
 def test_a_compiler_that_cannot_be_told_still_compiles_in_priming():
     for _ in ("cold", "warm"):
-        assert values(run(2, without_the_hook)) == [([[2, 5, WIDTH], [2, ANY, WIDTH]], 0)] * 2
+        assert (
+            values(run(2, without_the_hook, PRESHAPE_PRIME=1))
+            == [([[2, 5, WIDTH], [2, ANY, WIDTH]], 0)] * 2
+        )
 
 
 def counting(stage, x):
@@ -183,10 +180,13 @@ def counting(stage, x):
     return stage.map(x) / stage.calls
 
 
-@pytest.mark.parametrize(("prime", "late"), [("auto", [0, 1]), ("1", [0, 0])])
-def test_a_stage_with_state_is_primed_again_only_on_request(prime, late):
-    outcomes = run(2, train, [5, 7], [None, counting], PRESHAPE_PRIME=prime)
-    assert [count for _, count in values(outcomes)] == late
+@pytest.mark.parametrize(("prime", "late"), [("auto", 1), ("1", 0)])
+def test_a_new_length_is_primed_only_on_request(prime, late):
+    outcomes = run(2, train, [5, 7, 1, 9], [None, counting], PRESHAPE_PRIME=prime)
+    assert [count for _, count in values(outcomes)] == [2 * late] * 2
+    assert (
+        logs(outcomes).count("compiles stage after stage in this step; with PRESHAPE_VAR") == late
+    )
 
 
 def replicas(shard):
@@ -207,7 +207,7 @@ def replicas(shard):
         return module
 
     modules = stages(*[summing if shard == "own collective" else None] * 2)
-    trainer = quiet(Trainer(modules, group=mesh["pp"].get_group(), wrap=wrap, reference=False))
+    trainer = Trainer(modules, group=mesh["pp"].get_group(), wrap=wrap, reference=False)
     losses = []
     for length in [5, 7, -7, 1, 9] if mesh["dp"].get_local_rank() else [5, 5, -5, 6, 1]:
         losses += trainer.run(data(8, abs(length)), train=length > 0)
@@ -217,7 +217,9 @@ def replicas(shard):
 
 
 def test_sharded_replicas_prime_alone_when_their_lengths_change_apart():
-    eager, compiled = (values(run(4, replicas, kind)) for kind in ("eager", "compiled"))
+    eager, compiled = (
+        values(run(4, replicas, kind, PRESHAPE_PRIME=1)) for kind in ("eager", "compiled")
+    )
     assert compiled == eager
 
 
@@ -252,9 +254,10 @@ def test_integers_are_primed_only_with_values_that_fit(tmp_path):
     def primed(length):
         return values(run(2, with_positions, length, PRESHAPE_CACHE_DIR=tmp_path))[1]
 
-    assert primed(20) == (0, 19)
+    # A value that an earlier run received is used if it fits. Otherwise the stage waits for one.
+    assert primed(20) == (1, 19)
     assert primed(30) == (1, 19)
-    assert primed(10) == (0, 9)
+    assert primed(10) == (1, 9)
     entries = [json.loads(file.read_text().splitlines()[1]) for file in tmp_path.iterdir()]
     ((habit,),) = [entry["value"]["habits"] for entry in entries if "habits" in entry["value"]]
     assert (habit["shapes"], habit["ranges"]) == ([[2, 10, WIDTH], [2]], [[0, 0], [9, 9]])

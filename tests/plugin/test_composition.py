@@ -1,19 +1,22 @@
 """Pipelines of 2 stages on 4 ranks, whose stages are sharded or replicated."""
 
 import inspect
+import time
 
 import preshape
 import pytest
 import torch
 import torch.distributed as dist
+from preshape._core.priming import replicas
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.utils.checkpoint import checkpoint
 
-from tests.plugin.ranks import logs, run, values
+from tests.plugin.ranks import launch, logs, run, values
 from tests.plugin.test_capture import branches
 from tests.plugin.trainer import WIDTH, Layer, Trainer, data, state_of
 
@@ -115,7 +118,7 @@ def test_sharded_gradients_survive_a_change_of_length_or_mode(first):
 
 def disagree(what):
     odd = dist.get_rank() % 2
-    preshape.enable(prime=int(what == "prime" and odd))
+    preshape.enable(prime=int(what == "trace" or odd))
     trainer, _ = build("fsdp", branches if what == "trace" and odd else plain)
     trainer.run(data())
     return trainer.counts["extra_forwards"]
@@ -128,7 +131,7 @@ def plain(layer, x):
 def test_ranks_that_share_a_stage_decide_alike():
     assert values(run(4, disagree, "prime")) == [0] * 4
     outcomes = run(4, disagree, "trace")
-    assert values(outcomes) == [0] * 4
+    assert values(outcomes) == [1] * 4
     assert logs(outcomes).count("cannot be traced") == 1
 
 
@@ -173,8 +176,8 @@ def hidden_collectives():
     trainer.step(data())
 
 
-def test_priming_never_meets_the_real_collectives_of_a_replica_that_does_not_prime():
-    assert "runs a collective of its own" in logs(run(4, hidden_collectives, timeout=20))
+def test_collectives_of_a_stages_own_match_in_priming_though_one_replica_cannot_be_traced():
+    assert "could not be primed" not in logs(run(4, hidden_collectives, timeout=20))
 
 
 def fails_once(layer, x):
@@ -196,3 +199,71 @@ def test_running_out_of_memory_costs_the_priming_and_not_the_job(kind, failing_r
     outcomes = run(4, out_of_memory, kind, 1, failing_ranks, timeout=20)
     assert "could not be primed: OutOfMemoryError" in logs(outcomes)
     assert values(outcomes) == values(run(4, out_of_memory, kind, 0, []))
+
+
+def fails_alone():
+    replicas._PATIENCE_SECONDS, began = 1, time.monotonic()
+    with pytest.raises(RuntimeError) as caught:
+        out_of_memory("fsdp", 1, [0])
+    assert time.monotonic() - began < 60
+    raise caught.value
+
+
+def test_a_replica_that_fails_alone_between_collectives_stops_the_job_at_once():
+    outcomes = launch(4, fails_alone, timeout=3600)
+    assert "failed between two of a stage's collectives (OutOfMemoryError" in outcomes[0].error
+    assert all("AssertionError" not in outcome.error for outcome in outcomes)
+
+
+def reentrant(layer, x):
+    return checkpoint(torch.tanh, layer.down(layer.map(x)), use_reentrant=True)
+
+
+def backward_fails(prime):
+    preshape.enable(prime=prime)
+    trainer, _ = build("fsdp", reentrant)
+    trainer.modules[1].function = reentrant
+    return [loss.item() for _ in range(2) for loss in trainer.run(data())], gradients(trainer)
+
+
+def test_a_backward_that_fails_in_priming_leaves_fsdp_usable():
+    outcomes = run(4, backward_fails, 1, timeout=20)
+    assert "stage 1 could not be primed" in logs(outcomes)
+    assert values(outcomes) == values(run(4, backward_fails, 0))
+
+
+def with_fake_peers():
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401
+
+    def uncounted(_group):
+        raise RuntimeError("this back end has no sequence numbers")
+
+    dist.ProcessGroup._get_sequence_number_for_group = uncounted
+    mesh = DeviceMesh.from_group(dist.new_group(backend="fake"), "cpu")
+    preshape.enable(prime=1)
+    trainer = Trainer([Layer(), Layer()], wrap=lambda m: fully_shard(m, mesh=mesh), reference=False)
+    trainer.run(data())
+    return trainer.counts["extra_forwards"]
+
+
+def test_priming_works_with_fake_peers_that_have_no_sequence_numbers():
+    outcomes = run(2, with_fake_peers, timeout=20)
+    assert values(outcomes) == [1, 1] and "could not be primed" not in logs(outcomes)
+
+
+def with_swapped_weights(enabled):
+    """As a trainer does that evaluates an average of its weights."""
+    if enabled:
+        preshape.enable()
+    trainer, _ = build("fsdp")
+    shards, losses = list(trainer.stages[0].submod.parameters()), []
+    for training in (True, False, True, False, True):
+        losses += trainer.run(data(), train=training)
+        for shard in shards:
+            shard.data.mul_(0.5)
+    return [loss.item() for loss in losses]
+
+
+def test_weights_that_change_after_an_evaluation_are_gathered_as_under_stock():
+    assert values(run(4, with_swapped_weights, True)) == values(run(4, with_swapped_weights, False))

@@ -97,7 +97,8 @@ def test_a_compiled_stage_stops_compiling_while_lengths_change(backend, tmp_path
     for rank in (0, 1):
         steps = records(tmp_path, rank)
         assert [step["compiles"] > 0 for step in steps] == [True, True, False, False]
-        assert all("prime" in [span["phase"] for span in step["spans"]] for step in steps[:2])
+        primed = ["prime" in [span["phase"] for span in step["spans"]] for step in steps]
+        assert primed == [True, False, False, False]
 
 
 def capture(device, function):

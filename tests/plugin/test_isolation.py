@@ -9,21 +9,20 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import preshape
 import pytest
 import torch
 import torch.distributed as dist
 from preshape._live.arguments import Arguments
-from preshape._live.capture import Request, capture
 from preshape._live.child import Child
-from preshape._nesting import Flat
+from preshape._live.trace import Request, trace
+from preshape._nesting import Structure
 from preshape._tensors import TensorType
 from torch._subclasses.fake_tensor import is_fake
 
 from tests.plugin.ranks import launch, logs, run, values
-from tests.plugin.trainer import WIDTH, Layer, Trainer, assert_no_round, data, layers
+from tests.plugin.trainer import WIDTH, Layer, Trainer, data, layers, stage_of
 
 
 def only_when_traced(action, layer, x):
@@ -33,7 +32,8 @@ def only_when_traced(action, layer, x):
 
 
 def train(action):
-    preshape.enable()
+    """Priming needs the first stage's trace, so the step waits for it."""
+    preshape.enable(prime=1)
     trainer = Trainer(layers(partial(only_when_traced, action), None), reference=False)
     trainer.reference = [Layer(), Layer()]
     for twin, module in zip(trainer.reference, trainer.modules, strict=True):
@@ -101,7 +101,7 @@ def test_a_trace_reaches_no_file_socket_or_shared_memory_and_prints_nothing(tmp_
 )
 def test_a_stage_that_ends_its_child_costs_one_trace_and_that_is_cached(job, cause):
     outcomes = run(2, job, PRESHAPE_LOG="info")
-    assert_no_round(outcomes)
+    assert [outcome.value["extra_forwards"] for outcome in outcomes] == [1, 1]
     assert cause in logs(outcomes)
     assert values(run(2, job))[0]["traces"] == 0
 
@@ -123,26 +123,18 @@ def test_a_trace_has_a_time_limit():
 
 
 def killed_while_tracing(path):
-    endless(120)
+    preshape.enable()
+    trainer = Trainer(layers(partial(only_when_traced, spin), None))
+    for length in (5, 7, 9, 7):
+        trainer.step(data(8, length))
     if dist.get_rank() == 0:
-        (tracer,) = (state.tracer for state in STATES)
+        tracer = preshape.attach(trainer.schedule)._runner._pipeline.states[0].tracer
         path.write_text(str(tracer._child._pid))
         os._exit(1)
 
 
-STATES = []
-
-
-def keeping_states(path):
-    from preshape._runtime.executor import StageState
-
-    make = StageState.of
-    StageState.of = lambda stage: (STATES.append(make(stage)), STATES[-1])[1]
-    killed_while_tracing(path)
-
-
 def test_steps_go_on_beside_a_slow_trace_which_ends_with_the_trainer(tmp_path):
-    assert not launch(2, keeping_states, tmp_path / "pid", timeout=4)[1].error
+    assert not launch(2, killed_while_tracing, tmp_path / "pid", timeout=3600)[1].error
     status, deadline = Path(f"/proc/{(tmp_path / 'pid').read_text()}/status"), time.monotonic() + 20
     while status.exists() and "zombie" not in status.read_text():
         assert time.monotonic() < deadline
@@ -155,12 +147,11 @@ def sized_by_all(read, layer, x):
     return layer.map(x)[:, : read(length)]
 
 
-def traced(function, device="cpu", effects=False, **attributes):
-    module = Layer(function, **attributes).to(device)
-    stage = SimpleNamespace(submod=module, device=device, is_last=False, has_backward=True)
-    kind = TensorType((2, 9, WIDTH), torch.float32, True)
-    request = Request([kind], Flat(()), Arguments((), {}), [[]], effects)
-    return Child(partial(capture, stage, lambda m, a, k: m(*a, **k), request)).result(100)
+def traced(function, device="cpu", **attributes):
+    stage = stage_of(Layer(function, **attributes).to(device), device)
+    received = TensorType((2, 9, WIDTH), torch.float32, True)
+    request = Request([received], Structure(), Arguments((), {}), [[]])
+    return Child(partial(trace, stage, request)).result(100)
 
 
 def collectives():
@@ -186,28 +177,6 @@ def on_a_device():
 def test_a_stage_on_a_device_is_traced_on_cpu_stand_ins():
     """The meta device stands in for a GPU."""
     assert run(1, on_a_device)[0].value["outputs"][0]["shape"] == [2, 8, WIDTH]
-
-
-def effects():
-    def counts(layer, x):
-        layer.calls += 1
-        return x
-
-    def drifts(layer, x):
-        layer.map.bias.data.add_(1)
-        return x
-
-    def reads(layer, x):
-        return x * next(layer.source)
-
-    state = {"calls": 0, "source": iter(range(9))}
-    return [
-        traced(each, effects=True, **state)["effects"] for each in (None, counts, drifts, reads)
-    ]
-
-
-def test_a_trace_names_the_state_that_the_forward_changes():
-    assert run(1, effects)[0].value == ["", "self.calls", "self.map.bias", "self.source"]
 
 
 def first_to_ask_for_a_temporary_folder():

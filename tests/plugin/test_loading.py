@@ -81,9 +81,9 @@ def test_a_misspelt_value_or_variable_gets_a_message():
 
 
 def unknown_version():
-    from preshape._runtime import adapters
+    from preshape._pipelining import versions
 
-    adapters.choose = lambda: None
+    versions.choose = lambda: None
     return with_flags(["--preshape"])
 
 

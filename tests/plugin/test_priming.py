@@ -34,7 +34,7 @@ def test_auto_leaves_eager_cpu_stages_alone():
 
 
 def compiled():
-    from preshape._runtime.priming import Primer
+    from preshape._core.priming.run import PrimeRun
 
     graphs, primed = [], []
 
@@ -48,11 +48,11 @@ def compiled():
         return torch.compile(module, backend=aot_autograd(fw_compiler=note, bw_compiler=note))
 
     preshape.enable(strict=True)
-    prime = Primer.prime
-    Primer.prime = lambda *args: (prime(*args), primed.append(len(graphs)))
+    finish = PrimeRun.finish
+    PrimeRun.finish = lambda *args: (finish(*args), primed.append(len(graphs)))
     trainer = Trainer(layers(None, None), wrap=compile_module)
-    trainer.step(data())
-    trainer.step(data())
+    for _ in range(2):
+        trainer.step(data(8, 6)[:, :-1])
     return primed, len(graphs)
 
 
@@ -69,16 +69,32 @@ def with_indices(sample):
     return trainer.counts["extra_forwards"]
 
 
-def test_a_stage_that_receives_integers_is_primed_only_from_a_sample():
-    without = run(2, with_indices, None, PRESHAPE_PRIME=1)
-    assert values(without) == [1, 0] and "prime_inputs" in logs(without)
-    assert values(run(2, with_indices, (2, 5), PRESHAPE_PRIME=1)) == [1, 1]
+def test_a_stage_that_receives_integers_takes_them_from_a_sample_or_the_stage_before():
+    for sample in (None, (2, 5)):
+        outcomes = run(2, with_indices, sample, PRESHAPE_PRIME=1)
+        assert values(outcomes) == [1, 1] and "could not be primed" not in logs(outcomes)
     for outcome in launch(2, with_indices, (2, 6), PRESHAPE_PRIME=1):
         assert "prime_inputs has float32 [2, 5, 8], int64 [2, 6]" in outcome.error
 
 
+def with_an_image_in_some_microbatches():
+    def forward(layer, x, image=None):
+        return layer.map(x if image is None else x + image.mean())
+
+    preshape.enable(prime=1)
+    compiled = lambda module: module.map.compile(backend="eager") or module  # noqa: E731
+    trainer = Trainer(layers(forward, forward), wrap=compiled)
+    keywords = [{}, *({"image": torch.randn(rows, 3)} for rows in (7, 9, 11))]
+    trainer.schedule._split_inputs = lambda *_: ([(data(2),)] * 4, keywords)
+    assert len(trainer.run(data())) == 4 * dist.get_rank()
+
+
+def test_microbatches_may_have_different_keywords():
+    run(2, with_an_image_in_some_microbatches)
+
+
 def connected(schedule, stages):
-    from preshape._runtime import connect
+    from preshape._core import connect
 
     preshape.enable(strict=True)
     connect.is_needed = lambda _stage: True

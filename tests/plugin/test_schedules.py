@@ -4,7 +4,7 @@ import preshape
 import pytest
 import torch
 import torch.distributed as dist
-from preshape._runtime.buffers import BufferPool
+from preshape._core.buffers import BufferPool
 
 from tests.plugin.ranks import launch, run, values
 from tests.plugin.trainer import Trainer, assert_no_round, boundaries, data, layers, loss_of, traces
@@ -113,7 +113,7 @@ def fixed(last_length):
 def test_fixed_shapes_send_no_notes_after_the_first_step(tmp_path):
     run(2, fixed, 5, PRESHAPE_FIXED_SHAPES=1, PRESHAPE_REPORT=tmp_path)
     assert boundaries(tmp_path, "notes") == [4, 0, 0]
-    assert boundaries(tmp_path, "state") == ["inferred", "promised", "promised"]
+    assert boundaries(tmp_path, "state") == ["unknown", "promised", "promised"]
 
 
 def test_a_broken_promise_of_fixed_shapes_stops_every_rank():

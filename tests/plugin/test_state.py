@@ -74,10 +74,9 @@ def test_state_of_any_kind(seed, tmp_path, monkeypatch):
             assert not [case for case, a, b in zip(cases, stock, ours, strict=True) if a and not b]
 
 
-def test_under_declared_shapes_auto_primes_only_a_stage_that_changes_nothing():
+def test_under_declared_shapes_auto_primes_nothing_and_says_so():
     cases = [([[], [(kind, None)]], True) for kind in KINDS]
     outcomes = run(2, train, cases, True, True)
     assert values(outcomes) == [[True] * len(KINDS)] * 2
     lines = [line for line in logs(outcomes).splitlines() if "not primed" in line]
-    assert len(lines) == len(KINDS)
-    assert all("not primed: stage 1 (" in line and "PRESHAPE_PRIME=1" in line for line in lines)
+    assert len(lines) == len(KINDS) and all("PRESHAPE_PRIME=1" in line for line in lines)

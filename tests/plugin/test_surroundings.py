@@ -10,17 +10,16 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from preshape._core import tracer
+from preshape._core.links import Links
 from preshape._live import child
 from preshape._live.child import Child
-from preshape._runtime import tracer
-from preshape._runtime.links import Links
 
 from tests.plugin.ranks import run
 
@@ -166,12 +165,12 @@ def fails(how):
     lock.acquire()
     child._STALL_SECONDS, child._LIMIT_SECONDS = (0.3, 60) if how == "lock" else (60, 1)
     work = {"lock": lock.acquire, "slow": signal.pause, "crash": os.abort}.get(how, forever)
-    tracer.capture = tracer.Request = mock.Mock()
+    tracer.trace = mock.Mock()
     refusal = OSError(errno.EAGAIN, "refused")
     tracer.Child = mock.Mock(
         side_effect=refusal if how == "fork" else lambda *_, **__: started(work)
     )
-    made.start(None, None, mock.MagicMock(), SimpleNamespace())
+    made.start(mock.MagicMock(), None, False)
     if how == "killed":
         os.kill(made._child._pid, signal.SIGKILL)
     return until(partial(made.collect, 0))

@@ -1,14 +1,16 @@
 """A trainer for tests, which checks every step against the same stages in one process."""
 
 import copy
+import ctypes
 import json
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from preshape._runtime.tracer import Tracer
+from preshape._core.tracer import Tracer
 from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import PipelineScheduleMulti, get_schedule_class
@@ -74,6 +76,7 @@ class Trainer:
         size, count = dist.get_world_size(group), len(modules)
         folded = schedule in ("ZBVZeroBubble", "DualPipeV")
         self.owners = [min(i, count - 1 - i) if folded else i % size for i in range(count)]
+        self.owners = options.pop("owners", self.owners)
         self.mine = [i for i in range(count) if self.owners[i] == dist.get_rank(group)]
         self.modules = [module.to(self.device) for module in modules]
         self.reference = options.pop("reference", True) and copy.deepcopy(self.modules)
@@ -82,8 +85,10 @@ class Trainer:
             PipelineStage(wrap(self.modules[i]), i, count, self.device, group=group, **options)
             for i in self.mine
         ]
+        # Priming cannot see into this, and so does not take it for state outside the stage.
+        self.forwards = ctypes.c_long()
         for i in self.mine:
-            self.modules[i].register_forward_pre_hook(_counter(self.counts))
+            self.modules[i].register_forward_pre_hook(_counter(self.forwards))
         kind = get_schedule_class(schedule)
         stages = self.stages if issubclass(kind, PipelineScheduleMulti) else self.stages[0]
         self.schedule = kind(stages, microbatches, loss_fn=self.loss, scale_grads=self.scale)
@@ -112,7 +117,8 @@ class Trainer:
         counting = mock.patch.multiple(dist.ProcessGroup, **methods)
         with counting, self._counting_traces(), context(), torch.set_grad_enabled(train):
             (self.schedule.step if train else self.schedule.eval)(*args, **kwargs)
-        self.counts["extra_forwards"] -= self.microbatches * len(self.mine)
+        self.counts["extra_forwards"] += self.forwards.value - self.microbatches * len(self.mine)
+        self.forwards.value = 0
         return [loss.detach() for loss in losses]
 
     @contextmanager
@@ -122,7 +128,6 @@ class Trainer:
         traced = []
         with mock.patch.object(Tracer, "start", lambda *args: traced.append(start(*args))):
             yield
-        # Only now, since the stages' keys see the counts through their hooks.
         self.counts["traces"] += len(traced)
 
     def _counted(self, name):
@@ -159,11 +164,17 @@ class Trainer:
         return losses
 
 
-def _counter(counts):
+def _counter(forwards):
     def count(_module, _args):
-        counts["extra_forwards"] += 1
+        forwards.value += 1
 
     return torch.compiler.disable(count)
+
+
+def stage_of(module, device="cpu"):
+    """As much of _core/host.py's Stage as a trace needs."""
+    run = lambda module, args, kwargs: module(*args, **kwargs)  # noqa: E731
+    return SimpleNamespace(index=1, module=module, device=torch.device(device), run=run)
 
 
 def whole(tensor):

@@ -2,7 +2,7 @@
 
 #include <thread>
 
-#include "pp/protocol/report.h"
+#include "pp/protocol/report/record.h"
 #include "tests/pp/ranks.h"
 #include "tests/pp/toy_model.h"
 

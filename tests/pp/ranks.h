@@ -11,7 +11,7 @@
 
 #include "cuda/nccl.h"
 #include "pp/group.h"
-#include "pp/protocol/links.h"
+#include "pp/protocol/link/connection_order.h"
 #include "shape_infer/support/files.h"
 #include "shape_infer/support/text.h"
 

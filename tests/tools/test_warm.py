@@ -54,7 +54,10 @@ def job(ranks, *arguments, **variables):
     files = sorted(Path("report").iterdir())
     steps = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     assert {(step["cache"], step["traces"]) for step in steps} == {("hit", 0)}, done.stderr
-    assert not any(each["corrections"] + each["headers"] for s in steps for each in s["boundaries"])
+    for step in steps:
+        # In each mode, a header for the first microbatch checks the cache.
+        opening = step["step"] == 1 or not step["training"]
+        assert all((b["corrections"], b["headers"]) == (0, opening) for b in step["boundaries"])
     return steps
 
 

@@ -25,7 +25,7 @@ pp::Stage slow_stage() {
   };
   stage.tracer = std::make_shared<pp::StageTracer>();
   stage.tracer->key = [] { return CacheKey{"slow stage", {}}; };
-  stage.tracer->trace = [](const TraceRequest& request) {
+  stage.tracer->trace = [](const action::Trace& request) {
     std::this_thread::sleep_for(500ms);
     const BoundTensor& input = request.call.tensors.at(0);
     const TensorSpec output{"output", {input.shape.begin(), input.shape.end()}, input.dtype, true};

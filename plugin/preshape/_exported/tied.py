@@ -13,12 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._core.links import Links
 from .._live.key import modules_of
 from .._live.parallel import gradients_set_aside, sharded_parameters
 from .._native import Error
 from .._patches import Patches
-from .._runtime import hooks, overrides, topology
-from .._runtime.links import Links
+from .._pipelining import hooks, overrides, topology
 from .._tensors import dense
 
 

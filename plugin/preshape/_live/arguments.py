@@ -7,11 +7,11 @@ import dataclasses
 import enum
 from collections import UserDict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from .._tensors import DTYPE_NUMBERS, TensorType, type_of
+from .._tensors import DTYPES, TensorType, type_of
 
 _MAX_ITEMS = 256
 _MAX_DEPTH = 8
@@ -60,6 +60,14 @@ def _text(value: Any) -> str:
     return type(value).__qualname__
 
 
+class ArgumentTypes(NamedTuple):
+    """All that the step machine learns of some Arguments. It holds none of their values."""
+
+    tensors: dict[str, TensorType]
+    integers: dict[str, TensorType]
+    context: str
+
+
 class Arguments:
     def __init__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.args, self.kwargs = args, kwargs
@@ -74,7 +82,7 @@ class Arguments:
             _visit(kwargs[name], name, self._note)
 
     def _note(self, name: str, value: Any) -> Any:
-        if isinstance(value, torch.Tensor) and value.dtype in DTYPE_NUMBERS and not value.is_nested:
+        if isinstance(value, torch.Tensor) and value.dtype in DTYPES and not value.is_nested:
             self.tensors[name] = type_of(value)
         elif type(value) is int and 0 <= value < 2**31:
             self.integers[name] = TensorType((value,), torch.int64)
@@ -82,12 +90,9 @@ class Arguments:
             self.context += f"{name}={_text(value)};"
         return value
 
-    def is_like(self, other: Arguments) -> bool:
-        return (
-            self.tensors == other.tensors
-            and self.integers == other.integers
-            and self.context == other.context
-        )
+    @property
+    def types(self) -> ArgumentTypes:
+        return ArgumentTypes(self.tensors, self.integers, self.context)
 
     def map(self, leaf: Callable[[str, Any], Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments with each leaf replaced by `leaf(name, value)`."""

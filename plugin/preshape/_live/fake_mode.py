@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper
 from torch.utils._pytree import tree_leaves
 
 _REAL_ELEMENTS = 1 << 16
-_COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor", "symm_mem")
 _SYMBOLIC = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -47,7 +46,6 @@ class ConstantsStayReal(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.communicates = False
         # By storage. Holding the tensors keeps the addresses from being reused.
         self._made: dict[int, torch.Tensor] = {}
         self._stale: dict[int, torch.Tensor] = {}
@@ -77,7 +75,6 @@ class ConstantsStayReal(TorchDispatchMode):
             # The meta kernel takes only bfloat16, though real kernels take more.
             result = operator(args[0].bfloat16(), args[1].bfloat16(), *args[2:3])
             return result.to(kwargs.get("out_dtype") or args[0].dtype)
-        self.communicates |= operator.namespace.startswith(_COLLECTIVES)
         if operator.namespace == "c10d":
             tensors = [item for item in tree_leaves(args) if isinstance(item, torch.Tensor)]
             self._stale.update((_storage(tensor), tensor) for tensor in tensors)

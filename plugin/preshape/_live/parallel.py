@@ -191,19 +191,23 @@ def gradients_set_aside(parameters: list[torch.Tensor]) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def holds_unreduced_gradients(modules: list[nn.Module]) -> bool:
-    return any(
-        group._partial_reduce_output is not None
-        or getattr(record, "unsharded_accumulated_grad", None) is not None
-        or getattr(getattr(record, "_unsharded_param", None), "grad", None) is not None
-        for group in _groups(modules)
-        for record in group.fsdp_params
-    )
+@contextmanager
+def as_sharded(modules: list[nn.Module]) -> Iterator[None]:
+    """Makes the modules hold FSDP's sharded parameters in the block. FSDP itself sees no change."""
+    with ExitStack() as stack:
+        for record in (each for group in _groups(modules) for each in group.fsdp_params):
+            info = record._module_info
+            stack.callback(record._setattr_on_modules, getattr(info.module, info.param_name))
+            record._setattr_on_modules(record.sharded_param)
+        yield
 
 
 @contextmanager
-def whole_iteration(modules: list[nn.Module]) -> Iterator[None]:
-    """Makes one forward and backward complete in itself, so that FSDP and DDP keep nothing."""
+def whole_iteration(modules: list[nn.Module], syncs: bool) -> Iterator[None]:
+    """Makes one forward and backward complete in itself, so that FSDP keeps nothing.
+
+    DDP prepares to reduce gradients only if it `syncs`, as it does in a probe with a backward pass.
+    """
     with Patches() as patches, ExitStack() as stack:
         for group in _groups(modules):
             patches.set(group, "reshard_after_backward", True)
@@ -212,7 +216,7 @@ def whole_iteration(modules: list[nn.Module]) -> Iterator[None]:
             stack.callback(_set_last_backward, state, state._state_ctx.is_last_backward)
         for state in _states(modules).values():
             _set_last_backward(state, True)
-        for module in filter(is_replicator, modules):
+        for module in filter(is_replicator, () if syncs else modules):
             stack.enter_context(module.no_sync())
         yield
 
@@ -229,16 +233,29 @@ class _LocalGather:
         output_tensor.view(-1, input_tensor.numel()).copy_(input_tensor.flatten().clone())
 
 
+def has_wrappers(modules: list[nn.Module]) -> bool:
+    """Whether one of the modules is DDP or FSDP1, whose attributes belong to their collectives."""
+    return any(isinstance(m, DistributedDataParallel | FullyShardedDataParallel) for m in modules)
+
+
+def _holds_unreduced_gradients(group: Any) -> bool:
+    return group._partial_reduce_output is not None or any(
+        getattr(record, "unsharded_accumulated_grad", None) is not None
+        or getattr(getattr(record, "_unsharded_param", None), "grad", None) is not None
+        for record in group.fsdp_params
+    )
+
+
 def can_run_alone(modules: list[nn.Module]) -> bool:
     """Whether `without_peers` can stand in for all that the wrappers and DTensors exchange."""
-    wrappers = DistributedDataParallel | FullyShardedDataParallel
     return (
-        not any(isinstance(module, wrappers) for module in modules)
+        not has_wrappers(modules)
         and all(mesh.size() == 1 for mesh in _meshes(modules))
         and all(
             hasattr(group, "_all_gather_comm")
             and group._all_gather_result is None
             and (group.is_sharded or group.is_unsharded)
+            and not _holds_unreduced_gradients(group)
             for group in _groups(modules)
         )
     )
@@ -257,15 +274,22 @@ def without_peers(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def recover(modules: list[nn.Module]) -> None:
-    """After a forward or a backward that raised, which leaves FSDP in the middle of it."""
+    """Resets FSDP and DDP after a forward or a backward that raised, here or on a replica.
+
+    FSDP's own `reset_iter_state` would also reshard, which the peers of a lone run have not done.
+    """
+    for module in filter(is_replicator, modules):
+        module.reducer._reset_state()
     for state in _states(modules).values():
         state._training_state = type(state._training_state).IDLE
         state._state_ctx.iter_forward_root = None
         state._state_ctx.post_backward_final_callback_queued = False
+        state._state_ctx.manual_backward_finalization_active = None
         state._modules_to_run_forward.clear()
     for group in _groups(modules):
         group._training_state = type(group._training_state).IDLE
         group._post_forward_indices.clear()
+        group._post_backward_pending = False
         if hasattr(group.comm_ctx, "post_forward_order"):
             group.comm_ctx.post_forward_order.clear()
         if group._all_gather_result is not None:

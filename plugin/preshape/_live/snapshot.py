@@ -1,4 +1,4 @@
-"""Puts a module's Python state back as it was, after a priming run."""
+"""Finds the Python state that a module holds, and can restore it or replace its tensors."""
 
 from __future__ import annotations
 
@@ -79,13 +79,6 @@ class Snapshot:
         """The ids of what restore() puts back."""
         return {id(holder) for holder, _ in (*self._saved, *self._generators)}
 
-    def restore_counters(self) -> None:
-        for container, contents in self._saved:
-            if isinstance(container, dict):
-                for key, value in zip(contents[::2], contents[1::2], strict=True):
-                    if type(value) is int and type(container.get(key)) is int:
-                        container[key] = value
-
     def replace_tensors(self, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
         def replaced(item: Any) -> Any:
             if type(item) is tuple:
@@ -108,5 +101,8 @@ class Snapshot:
             ):
                 _refill(container, contents)
         for generator, state in self._generators:
-            is_torch = isinstance(generator, torch.Generator)
-            (generator.set_state if is_torch else generator.setstate)(state)
+            if isinstance(generator, torch.Generator):
+                if not torch.equal(generator.get_state(), state):
+                    generator.set_state(state)
+            elif generator.getstate() != state:
+                generator.setstate(state)

@@ -1,90 +1,97 @@
-"""Runs the steps of one stage with no neighbour: pp/protocol's Understudy plays those."""
+"""Runs the steps of one stage with no neighbour: pp/protocol's StubNeighbours take their place."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .._core import actions
+from .._core.executor import Executor
+from .._core.host import Step
+from .._core.pipeline import Pipeline
 from .._native import call
 from .._nesting import flatten
 from .._patches import Patches
-from .._runtime import cues, machine
-from .._runtime.carrier import Carrier
-from .._runtime.executor import Executor
-from .._runtime.machine import Action, Mode
-from .._runtime.priming import actions_of, loss_of
-from .._tensors import Layouts, TensorType, dense, type_of
+from .._pipelining.host import ScheduleHost
+from .._pipelining.stage_patches import StagePatches
+from .._tensors import TensorType, dense, type_of
 from .fake_group import Collectives
 from .task import current
 
 
-@dataclass
 class SoloStep(Executor):
-    """One step. `stages` holds just the stage, and `name` tells the step's files from others."""
+    """One step. `host` holds just the stage, and `name` tells the step's files from others."""
 
-    name: str
-    collectives: Collectives
+    host: ScheduleHost
 
-    def ask(self, what: str, value: Any = None) -> Any:
-        return json.loads(call("understudy_ask", self.machine.handle, what, json.dumps(value)))
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        host: ScheduleHost,
+        step: Step,
+        name: str,
+        collectives: Collectives,
+    ) -> None:
+        super().__init__(pipeline, host, step)
+        self.name, self.collectives = name, collectives
+        (self._stage,) = host.torch_stages
+        self._layouts, self._has_forecast = (
+            self.layouts(self._stage.stage_index),
+            self._stage.is_last,
+        )
+
+    def findings(self) -> dict[str, Any]:
+        return json.loads(call("stub_findings", self.machine.handle))
 
     def run(self) -> None:
-        task, (stage,) = current(), self.stages.values()
-        self._stage, self._has_forecast = stage, stage.is_last
-        self._layouts = Layouts(stage, self.states[stage.stage_index].meshes)
+        task, stage, handle = current(), self._stage, self.machine.handle
         if not stage.is_first:
-            self.ask("hear", task.take_over(f"{self.name}.forecast"))
-        self.begin(Mode.PLANNED)
-        self._hand_forecast_on(over=False)
-        received = []
-        if not stage.is_first:
-            notes, received = task.take_over(f"{self.name}.outputs")
-            self.ask("receive", notes)
-        with Patches() as patches:
-            ports = None, None
-            Carrier(stage, self.adapter, self.machine, self.perform, self._layouts, ports).install(
-                self.schedule, patches
-            )
-            cues.install(self._cues, self.stages, self.machine, patches)
+            call("stub_hear", handle, task.take_over(f"{self.name}.forecast"))
+        with self, Patches() as patches:
+            self.begin()
+            self._hand_forecast_on(over=False)
+            received = []
+            if not stage.is_first:
+                notes, received = task.take_over(f"{self.name}.outputs")
+                call("stub_receive", handle, notes)
+            StagePatches(stage, self.host, self.transfers(), self.machine).install(patches)
             sent = self._microbatches(received)
-        self.machine.finish(self.perform)
+            self.finish()
         self._hand_forecast_on(over=True)
         if not stage.is_last:
-            task.hand_on(f"{self.name}.outputs", (self.ask("outputs"), sent))
+            task.hand_on(f"{self.name}.outputs", (call("stub_outputs", handle), sent))
 
-    def perform(self, action: Action) -> None:
+    def perform(self, action: actions.Action) -> None:
         match action:
-            case machine.Connect():
+            case actions.Connect():
                 return
-            case machine.Trace():
+            case actions.Trace():
                 current().say(phase="tracing")
-            case machine.Collect(stage):
-                action = machine.Collect(stage, 3600)
-            case machine.Prime():
+            case actions.Collect(stage):
+                action = actions.Collect(stage, 3600)
+            case actions.Prime():
                 # With --jobs, the next stage can now compile beside this one.
                 self._hand_forecast_on(over=False)
-                if action.rehearsals:
-                    current().say(phase="priming")
+                current().say(phase="priming")
         super().perform(action)
 
     def _hand_forecast_on(self, over: bool) -> None:
-        if not self._has_forecast and (forecast := self.ask("forecast", over)):
+        if self._has_forecast:
+            return
+        if (forecast := call("stub_forecast", self.machine.handle, over)) != "null":
             current().hand_on(f"{self.name}.forecast", forecast)
             self._has_forecast = True
 
     def _order(self) -> list[tuple[str, int]]:
         """The stage's work as the schedule orders it, which decides how much memory it takes."""
-        count = self.schedule._n_microbatches
+        count = self.host.schedule._n_microbatches
         if not self._stage.has_backward:
             return [("FORWARD", microbatch) for microbatch in range(count)]
-        own = [
-            (action.computation_type.name, action.microbatch_index)
-            for action in actions_of(self.schedule)
-            if action.stage_index == self._stage.stage_index
-        ]
+        orders = self.host.version.action_table(self.host.schedule).values()
+        index = self._stage.stage_index
+        own = [(work, m) for order in orders for work, stage, m in order if stage == index]
         plain = [(work, m) for m in range(count) for work in ("FORWARD", "FULL_BACKWARD")]
         forwards = [microbatch for work, microbatch in own if work == "FORWARD"]
         backwards = [m for work, m in own if work in ("FULL_BACKWARD", "BACKWARD_INPUT")]
@@ -112,7 +119,7 @@ class SoloStep(Executor):
         return [sent[m] for m in sorted(sent)]
 
     def _forward(self, microbatch: int, received: list[Any]) -> tuple[list[Any], Any]:
-        stage, given = self._stage, self._given[self._stage.stage_index][microbatch]
+        stage, given = self._stage, self.step.given[self._stage.stage_index][microbatch]
         if not stage.is_first:
             tensors = [
                 self._layouts.wrap(local.to(stage.device, copy=True), kind).requires_grad_(
@@ -125,7 +132,7 @@ class SoloStep(Executor):
             result = stage.forward_one_chunk(microbatch, given.args, given.kwargs)
         if stage.is_last:
             stage.output_chunks.clear()
-            loss = loss_of(self.schedule, self.arguments, microbatch)
+            loss = self.step.loss(microbatch)
             return [], loss(result) if loss else None
         sent = []
         for tensor in flatten(result).tensors:

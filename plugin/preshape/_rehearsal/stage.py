@@ -14,17 +14,17 @@ import torch
 import torch.distributed as dist
 
 from .._bundle import facts_of
+from .._core.links import Links
+from .._core.machine import Setup
+from .._core.pipeline import Pipeline
+from .._core.recorder import compiled_graphs
 from .._live import parallel
 from .._live.arguments import Arguments
 from .._live.key import modules_of
 from .._native import Error
-from .._runtime import topology
-from .._runtime.driver import Driver
-from .._runtime.executor import StageState
-from .._runtime.links import Links
-from .._runtime.machine import Machine, Mode
-from .._runtime.recorder import compiled_graphs
-from .._runtime.warmth import warmth_of
+from .._pipelining import flags, topology
+from .._pipelining.host import ScheduleHost
+from .._pipelining.step_runner import StepRunner
 from . import caches, setting
 from .batches import Length
 from .fake_group import Collectives
@@ -32,33 +32,39 @@ from .solo import SoloStep
 from .task import current
 
 
-class RehearsalDriver(Driver):
+class RehearsalRunner(StepRunner):
     def initialize(self, schedule: Any, *_: Any, **__: Any) -> None:
         """There is no warm-up round, and nobody to join."""
 
-    def step(self, schedule: Any, run: Any, arguments: dict[str, Any]) -> NoReturn:
+    def step(
+        self, schedule: Any, run: Any, arguments: dict[str, Any], told: bool | None
+    ) -> NoReturn:
         setting.begin()
         try:
-            findings = self._rehearse(schedule, _find_stage(schedule), arguments)
+            findings = self._rehearse(schedule, _find_stage(schedule), arguments, told)
         except BaseException as error:
             traceback.print_exc()
             current().fail(setting.cause_of(error))
         current().end(**findings)
 
-    def _rehearse(self, schedule: Any, stage: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-        task, index, device = current(), stage.stage_index, torch.device(stage.device)
+    def _rehearse(
+        self, schedule: Any, stage: Any, arguments: dict[str, Any], told: bool | None
+    ) -> dict[str, Any]:
+        task, device = current(), torch.device(stage.device)
         caches.stage_compile_caches()
         caches.take_hashes_over()
         # No group has another rank to link to.
         alone = Links.of(dist.group.WORLD, [dist.get_rank()])
+        alone.timeout = lambda: 3600
         Links.of = lambda *_: alone  # type: ignore[method-assign]
         lengths = self._lengths(schedule, stage, arguments) if task.lengths else []
-        machine = Machine(alone, self._solo_setup(stage, lengths))
-        if machine.join() != Mode.PLANNED:
-            raise Error(f"preshape: {self._adapter.obstacle(stage)}, so it is left to PyTorch")
-        if self._checkpoint is not None:
-            machine.ask("restore", self._checkpoint)
-        parts = schedule, {index: stage}, {index: StageState.of(stage)}, self._adapter, machine
+        host = _SingleStageHost(schedule, self._version, stage)
+        pipeline = Pipeline(host, self._solo_setup(host, lengths))
+        self.mode = pipeline.machine.join()
+        if self.mode != "planned":
+            raise Error(f"preshape: {host.obstacle()}, so it is left to PyTorch")
+        if self._checkpoint:
+            pipeline.machine.call("restore", self._checkpoint)
         collectives, first = Collectives(), schedule._has_backward
         # A job that evaluates first goes on to train.
         both = task.evaluate if first else schedule._loss_fn is not None
@@ -71,10 +77,14 @@ class RehearsalDriver(Driver):
                     )
                     task.say(phase=name)
                     given = _at_length(arguments, lengths, length) if length else arguments
-                    step = SoloStep(*parts, self.recorder, self._primer, given, name, collectives)
-                    step.run()
+                    step = host.step(given)
+                    step.told_probe, told = told, None
+                    self._describe(host, step)
+                    executor = SoloStep(pipeline, host, step, name, collectives)
+                    executor.run()
+                    flags.mark(schedule, True)
                     if training == first:
-                        findings = step.ask("findings")
+                        findings = executor.findings()
         if compiled_graphs():
             caches.hand_hashes_on()
         compiler = sys.modules.get("torch._dynamo.utils")
@@ -103,24 +113,27 @@ class RehearsalDriver(Driver):
         current().hand_on("lengths", lengths)
         return lengths
 
-    def _solo_setup(self, stage: Any, lengths: list[Length]) -> dict[str, Any]:
-        overrides = self._setup["overrides"] | {"PRESHAPE_REPORT": "", "PRESHAPE_SAVE_PLAN": ""}
+    def _solo_setup(self, host: ScheduleHost, lengths: list[Length]) -> Setup:
+        overrides = self._setup.overrides | {"PRESHAPE_REPORT": "", "PRESHAPE_SAVE_PLAN": ""}
         if staging := current().staging:
             overrides["PRESHAPE_CACHE_DIR"] = f"{staging}/preshape"
         if lengths and not self._settings.varying_dims:
             # The job will know from the cache that the length varies, and compile for that at once.
             overrides["PRESHAPE_VARYING_DIMS"] = str(lengths[0].dimension)
-        return self._setup | {
-            "overrides": overrides,
-            "alone": stage.stage_index,
-            "stage_ranks": [0] * stage.num_stages,
-            "schedule": "a schedule",
-            "obstacle": self._adapter.obstacle(stage),
-            "primes": True,
-            "compiles": bool(lengths) or warmth_of(stage.submod).compiled,
-            "whole_job": stage.group_size == dist.get_world_size(),
-            "timeout": 3600,
-        }
+        index, compiles = host.stages[0].index, bool(lengths)
+        return Setup(overrides, self._setup.plan, host.obstacle(), True, compiles, index)
+
+
+class _SingleStageHost(ScheduleHost):
+    """Shows one of the schedule's stages, as if all the pipeline's stages were on this rank."""
+
+    def __init__(self, schedule: Any, version: Any, stage: Any) -> None:
+        super().__init__(schedule, version)
+        self.torch_stages = [stage]
+        self.stages = [each for each in self.stages if each.index == stage.stage_index]
+
+    def stage_ranks(self) -> list[int]:
+        return [0] * self.torch_stages[0].num_stages
 
 
 def _find_stage(schedule: Any) -> Any:

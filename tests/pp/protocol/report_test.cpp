@@ -1,7 +1,6 @@
-#include "pp/protocol/report.h"
-
 #include <random>
 
+#include "pp/protocol/report/record.h"
 #include "shape_infer/support/files.h"
 #include "shape_infer/support/text.h"
 #include "tests/errors.h"

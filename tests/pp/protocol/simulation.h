@@ -27,6 +27,11 @@ struct Model {
   std::function<std::optional<int64_t>(int64_t stage)> trace = [](int64_t) { return 1; };
   /// The placement of a DTensor's gradient.
   std::function<std::string()> placement = [] { return "replicate"; };
+  /// Whether a stage can be primed on an input of this length.
+  std::function<bool(int64_t stage, int64_t length)> accepts = [](int64_t, int64_t) {
+    return true;
+  };
+  TraceFailure failure{"it branches"};
 };
 
 struct Batch {
@@ -34,15 +39,17 @@ struct Batch {
   bool training = true;
   std::string context;
   std::optional<std::vector<Shapes>> bound;
+  bool stock_probes = true;
 };
 
 struct Totals {
   int64_t traces = 0;
-  int64_t primings = 0;
+  /// The stage of each priming run.
+  std::vector<int64_t> primed;
   int64_t notes = 0;
   int64_t headers = 0;
   int64_t corrections = 0;
-  int64_t parcels = 0;
+  int64_t out_of_band = 0;
   int64_t paddings = 0;
   /// By rank: the frames that it has sent or passed on.
   std::vector<int64_t> frames;
@@ -51,7 +58,8 @@ struct Totals {
 class Job {
  public:
   Job(std::string schedule, int64_t size, const Settings& settings, unsigned seed = 0,
-      const std::optional<Plan>& plan = std::nullopt, bool compiled = false)
+      const std::optional<Plan>& plan = std::nullopt, bool compiled = false,
+      bool allows_headers = true)
       : compiled_(compiled), schedule_(std::move(schedule)), ranks_(size), random_(seed) {
     layout_ = make_schedule(schedule_, size, 1, true).stage_ranks;
     std::vector<int64_t> members(size);
@@ -65,7 +73,7 @@ class Job {
       ranks_[rank].machine.emplace(ranks_[rank].links, Setup{.stage_ranks = layout_,
                                                              .settings = settings,
                                                              .plan = plan,
-                                                             .primes = compiled,
+                                                             .allows_headers = allows_headers,
                                                              .compiles = compiled});
     }
     totals_.frames.resize(size);
@@ -185,11 +193,11 @@ class Job {
     return true;
   }
 
-  void answer(Rank& rank, const TraceRequest& request) {
+  void answer(Rank& rank, const action::Trace& request) {
     ++totals_.traces;
-    Forecaster& stage = rank.machine->stage(request.stage);
+    TraceScheduler& stage = rank.machine->forecaster(request.stage).traces();
     const std::optional<int64_t> added = model.trace(request.stage);
-    if (!added) return stage.trace_failed("it branches", false);
+    if (!added) return stage.failed(model.failure);
     Json inputs;
     for (const BoundTensor& each : request.call.tensors) inputs.push_back(each.shape);
     const bool symbolic = !request.symbolic[0].empty();
@@ -198,22 +206,36 @@ class Job {
         vector_of(request.call.tensors[0].shape[0] + *added, batches_[rank.step].training);
     Json type = output;
     if (symbolic) type["shape"][0] = cat("n + ", *added);
-    Json findings = parse_json(R"({"ranges":{"n":[2,null]},"conditions":[],"effects":""})");
+    Json findings = parse_json(R"({"ranges":{"n":[2,null]},"conditions":[]})");
     findings["inputs"] = inputs;
     findings["outputs"].push_back(type);
     stage.traced(findings);
   }
 
+  void prime(Rank& rank, const action::Prime& prime) {
+    if (rank.place != Place::kStarting) throw std::logic_error("priming within a schedule");
+    totals_.primed.push_back(prime.stage);
+    const Batch& batch = batches_[rank.step];
+    std::optional<Payload> outputs;
+    if (prime.received) {
+      const int64_t length = prime.stage == 0 ? batch.lengths.at(prime.microbatch)
+                                              : prime.received->tensors.at(0).shape.at(0);
+      if (model.accepts(prime.stage, length))
+        outputs = {model.forward({prime.stage, kF, prime.microbatch}, length)};
+    }
+    rank.machine->priming().primed(outputs,
+                                   std::vector<int64_t>(outputs ? outputs->tensors.size() : 0));
+  }
+
   bool reach(Rank& rank, Goal goal, const Hop& hop = {}) {
     while (const std::optional<Action> action = rank.machine->next(goal, hop)) {
       if (std::holds_alternative<action::Wait>(*action)) return false;
-      if (const auto* trace = std::get_if<action::Trace>(&*action)) answer(rank, trace->request);
-      if (const auto* prime = std::get_if<action::Prime>(&*action)) {
-        if (rank.place != Place::kStarting) throw std::logic_error("priming within a schedule");
-        totals_.primings += std::ssize(prime->rehearsals);
-      }
+      if (const auto* trace = std::get_if<action::Trace>(&*action)) answer(rank, *trace);
+      if (const auto* each = std::get_if<action::Prime>(&*action)) prime(rank, *each);
+      if (const auto* compare = std::get_if<action::Compare>(&*action))
+        rank.machine->priming().compared({compare->text});
       if (const auto* describe = std::get_if<action::Describe>(&*action)) {
-        rank.machine->stage(describe->stage)
+        rank.machine->forecaster(describe->stage)
             .described(CacheKey{cat("stage ", describe->stage)}, "");
       }
     }
@@ -222,19 +244,21 @@ class Job {
 
   void begin(Rank& rank) {
     const Batch& batch = batches_[rank.step];
-    Step step{batch.training, std::ssize(batch.lengths)};
+    Step step{.training = batch.training,
+              .microbatches = std::ssize(batch.lengths),
+              .stock_probes = batch.stock_probes};
     for (int64_t i = 0; i < std::ssize(layout_); ++i) {
       if (layout_[i] != rank.links->rank()) continue;
       StageStep& stage = step.stages.emplace_back(StageStep{i});
-      if (!warmths_[i]) warmths_[i] = std::make_shared<Warmth>();
-      stage.warmth = warmths_[i];
+      if (!histories_[i]) histories_[i] = std::make_shared<CompileHistory>();
+      stage.history = histories_[i];
       stage.slow_at_first = stage.compiled = compiled_;
       for (const int64_t length : batch.lengths) {
         stage.given.push_back({i == 0 ? Signature{{"x", {length}}} : Signature(), batch.context});
       }
     }
     if (batch.bound) rank.machine->bind(*batch.bound);
-    rank.machine->begin(std::move(step));
+    rank.machine->begin(step);
     rank.messages.clear();
   }
 
@@ -251,9 +275,9 @@ class Job {
     const Signature& sent = sent_.at({rank.step, key(from, true)});
     if (!same_types({sent}, crossing.actual)) throw std::logic_error("the types were misread");
     for (size_t i = 0; i < sent.size() && layout_[from.stage] != layout_[hop.stage]; ++i) {
-      if (crossing.routes[i] != Route::kParcel && byte_count(sent[i]) == 0) continue;
-      const std::string found = crossing.routes[i] == Route::kParcel
-                                    ? rank.machine->take_parcel(hop)
+      if (crossing.routes[i] != Route::kOutOfBand && byte_count(sent[i]) == 0) continue;
+      const std::string found = crossing.routes[i] == Route::kOutOfBand
+                                    ? rank.machine->take_out_of_band(hop)
                                     : *rank.messages.at(key(hop, false)).at(i)->contents;
       if (found != name(rank.step, from, i, sent[i]))
         throw std::logic_error("wrong tensor: " + found);
@@ -268,9 +292,9 @@ class Job {
     for (size_t i = 0;
          i < std::max(tensors.size(), crossing.posted.size()) && peer != layout_[hop.stage]; ++i) {
       std::string contents = i < tensors.size() ? name(rank.step, hop, i, tensors[i]) : "padding";
-      if (i < tensors.size() && crossing.routes[i] == Route::kParcel) {
-        ++totals_.parcels;
-        rank.machine->send_parcel(hop, std::exchange(contents, "padding"));
+      if (i < tensors.size() && crossing.routes[i] == Route::kOutOfBand) {
+        ++totals_.out_of_band;
+        rank.machine->send_out_of_band(hop, std::exchange(contents, "padding"));
       }
       if (i >= crossing.posted.size()) continue;
       const int64_t bytes = byte_count(crossing.posted[i]);
@@ -361,7 +385,7 @@ class Job {
   }
 
   bool compiled_;
-  std::map<int64_t, std::shared_ptr<Warmth>> warmths_;
+  std::map<int64_t, std::shared_ptr<CompileHistory>> histories_;
   std::string schedule_;
   std::vector<int64_t> layout_;
   std::deque<Rank> ranks_;

@@ -10,12 +10,18 @@ namespace {
 
 using ::testing::Each;
 using ::testing::ElementsAre;
+using ::testing::UnorderedElementsAreArray;
 
 class StepMachineTest : public ::testing::Test {
  protected:
   void SetUp() override { log::set_level("error"); }
   void TearDown() override { std::filesystem::remove_all(root_); }
   Settings fresh() { return {Activation::kOn, root_ / cat(++folders_)}; }
+  Settings strict() {
+    Settings settings = fresh();
+    settings.strict = true;
+    return settings;
+  }
 
  private:
   static inline int folders_ = 0;
@@ -58,7 +64,11 @@ Model unruly(std::mt19937& random) {
   return {forward, trace, placement};
 }
 
-class EverySchedule : public StepMachineTest, public ::testing::WithParamInterface<std::string> {};
+class EverySchedule : public StepMachineTest, public ::testing::WithParamInterface<std::string> {
+ protected:
+  /// On 3 ranks.
+  static int64_t stages() { return std::ssize(make_schedule(GetParam(), 3, 1, true).stage_ranks); }
+};
 INSTANTIATE_TEST_SUITE_P(Simulated, EverySchedule, ::testing::ValuesIn(kScheduleNames),
                          [](const auto& test) { return test.param; });
 
@@ -79,41 +89,117 @@ TEST_P(EverySchedule, WrongPredictionsAndDelaysCauseNoDeadlockAndNoWrongTransfer
       }
       const Totals totals = job.run(batches);
       sum.headers += totals.headers;
-      sum.parcels += totals.parcels;
+      sum.out_of_band += totals.out_of_band;
       sum.paddings += totals.paddings;
       job.catch_up();
       EXPECT_EQ(checkpoint_text(job.machine(0).checkpoint()),
                 checkpoint_text(job.machine(ranks - 1).checkpoint()));
     }
   }
-  EXPECT_THAT((std::array{sum.headers, sum.parcels, sum.paddings}), Each(::testing::Gt(50)));
+  EXPECT_THAT((std::array{sum.headers, sum.out_of_band, sum.paddings}), Each(::testing::Gt(50)));
 }
 
-TEST_P(EverySchedule, ATraceableModelTakesNewSizesWithNoHeaderAndNoCorrection) {
+TEST_P(EverySchedule, ByDefaultOnlyAMissedSizeIsTracedAndNoStepWaitsForThat) {
   const Settings settings = fresh();
-  for (const bool warm : {false, true}) {
-    const Totals totals = Job(GetParam(), 3, settings).run(steps({5, 9, 30, 1, 12}));
-    EXPECT_EQ(totals.headers + totals.corrections, 0);
-    EXPECT_EQ(totals.traces == 0, warm);
+  Job cold(GetParam(), 3, settings);
+  EXPECT_EQ(cold.run(steps({5, 5})).traces, 0);
+  EXPECT_EQ(cold.run(steps({9})).traces, stages() - 1);
+  const Totals later = cold.run(steps({30, 12}));
+  EXPECT_EQ(later.traces + later.headers + later.corrections, 0);
+  // The first microbatch of a run checks each boundary's cache entry.
+  const Totals warm = Job(GetParam(), 3, settings).run(steps({7, 40}));
+  EXPECT_EQ(warm.traces + warm.corrections, 0);
+  EXPECT_EQ(warm.headers, stages() - 1);
+}
+
+TEST_P(EverySchedule, AStrictJobTakesNewSizesWithNoHeaderAndNoCorrection) {
+  const Totals totals = Job(GetParam(), 3, strict()).run(steps({5, 9, 30, 1, 12}));
+  EXPECT_EQ(totals.headers + totals.corrections, 0);
+}
+
+TEST_P(EverySchedule, AStaleEntryNeverSizesAReceive) {
+  const Settings settings = fresh();
+  for (const int64_t added : {1000, 1}) {
+    Job job(GetParam(), 3, settings);
+    job.model = adding(added, true);
+    const Totals totals = job.run(steps({5, 5}));
+    EXPECT_EQ(totals.paddings + totals.out_of_band, 0);
+    EXPECT_EQ(totals.corrections > 0, added == 1);
   }
 }
 
-TEST_P(EverySchedule, EachStageIsPrimedOnceForEachKindOfShape) {
-  const Settings settings = fresh();
+TEST_P(EverySchedule, WhatAnUnknownBoundarySendsTravelsOutOfBandIfHeadersAreForbidden) {
+  Job job(GetParam(), 3, fresh(), 0, std::nullopt, false, false);
+  const Totals first = job.run(steps({5}));
+  EXPECT_EQ(first.headers, 0);
+  EXPECT_GT(first.out_of_band, 0);
+  EXPECT_EQ(job.run(steps({5})).out_of_band, 0);
+}
+
+TEST_P(EverySchedule, ByDefaultEveryStageIsPrimedOnceWhereStockWouldProbe) {
+  std::vector<int64_t> all(stages());
+  std::iota(all.begin(), all.end(), 0);
+  for (const bool traceable : {true, false}) {
+    for (const bool probes : {true, false}) {
+      Job job(GetParam(), 3, fresh(), 0, std::nullopt, true);
+      job.model = adding(1, traceable);
+      std::vector<Batch> batches = steps({5, 5, 9, 1});
+      for (Batch& batch : batches) batch.stock_probes = probes;
+      EXPECT_THAT(job.run(batches).primed,
+                  UnorderedElementsAreArray(all.data(), probes ? all.size() : 0));
+    }
+  }
+}
+
+TEST_P(EverySchedule, OnRequestEachStageIsPrimedOnceForEachKindOfShape) {
+  Settings settings = fresh();
+  settings.prime = Priming::kAlways;
   const auto primings = [&](const std::vector<int64_t>& lengths) {
     Job job(GetParam(), 3, settings, 0, std::nullopt, true);
     job.model = adding(0, true);
-    const auto stages = std::ssize(make_schedule(GetParam(), 3, 1, true).stage_ranks);
-    return static_cast<double>(job.run(steps(lengths)).primings) / static_cast<double>(stages);
+    return std::ssize(job.run(steps(lengths)).primed);
   };
-  EXPECT_EQ(primings({5, 5, 9, 30, 12}), 2);
-  EXPECT_EQ(primings({7, 4, 21}), 1);
-  EXPECT_EQ(primings({7, 1, 21, 1}), 2);
+  EXPECT_EQ(primings({5, 5, 9, 30, 12}), 2 * stages());
+  EXPECT_EQ(primings({7, 4, 21}), stages());
+  EXPECT_EQ(primings({7, 1, 21, 1}), 2 * stages());
+}
+
+TEST_F(StepMachineTest, AStageThatFailsOnAStaleForecastIsPrimedOnWhatWasReallyReturned) {
+  const Settings settings = fresh();
+  for (const int64_t added : {1, 2}) {
+    Job job("1F1B", 2, settings, 0, std::nullopt, true);
+    job.model = adding(added, true);
+    job.model.accepts = [=](int64_t stage, int64_t length) {
+      return length == 5 + (stage * added);
+    };
+    EXPECT_EQ(std::ranges::count(job.run(steps({5})).primed, 1), added);
+  }
+}
+
+TEST_F(StepMachineTest, AFailedPrimingLeavesNoStageWaiting) {
+  Job job("Interleaved1F1B", 2, fresh(), 0, std::nullopt, true);
+  job.model = adding(1, false);
+  job.model.accepts = [](int64_t stage, int64_t) { return stage != 1; };
+  EXPECT_THAT(job.run(steps({5, 5})).primed, ElementsAre(0, 1, 2, 3));
+}
+
+TEST_F(StepMachineTest, ATraceThatFailsForAnOutsideReasonIsNotCached) {
+  for (const bool external : {true, false}) {
+    const Settings settings = fresh();
+    Job first("GPipe", 2, settings, 0, std::nullopt, true);
+    first.model = adding(1, false);
+    first.model.failure.external = external;
+    EXPECT_EQ(first.run(steps({5, 5})).traces, external ? 3 : 1);
+    Settings later = settings;
+    later.strict = true;
+    const std::string error = error_of([&] { Job("GPipe", 2, later).run(steps({5})); });
+    EXPECT_THAT(error, ::testing::HasSubstr(external ? "nothing was thrown" : "it branches"));
+  }
 }
 
 TEST_F(StepMachineTest, AStageIsTracedOnAGuessBeforeItsForecastAndAgainIfThatWasWrong) {
   const auto traces = [&](int64_t added) {
-    Job job("1F1B", 8, fresh());
+    Job job("1F1B", 8, strict());
     job.model = adding(added, true);
     return job.run(steps({5})).traces;
   };
@@ -139,7 +225,8 @@ TEST_F(StepMachineTest, AnUntraceableStageIsLearntAsAFormulaAndCached) {
     job.model = adding(3, false);
     if (!warm) job.run(steps({4, 7}));
     const Totals totals = job.run(steps({warm ? 100 : 50}));
-    EXPECT_EQ(totals.traces + totals.headers + totals.corrections, 0);
+    EXPECT_EQ(totals.traces + totals.corrections, 0);
+    EXPECT_EQ(totals.headers, warm ? 2 : 0);
     job.catch_up();
     const Plan plan = job.machine(2).plan();
     EXPECT_THAT(plan.evaluate(1, plan.bind({{1000}}))[0].shape, ElementsAre(1006));
@@ -159,7 +246,7 @@ TEST_F(StepMachineTest, ASizeThatDependsOnValuesIsBoundedAndHasNoPlan) {
 }
 
 TEST_F(StepMachineTest, AContextThatKeepsChangingIsNotTracedForEver) {
-  Job job("GPipe", 2, fresh());
+  Job job("GPipe", 2, strict());
   std::vector<Batch> batches = steps(std::vector<int64_t>(20, 5));
   for (Batch& batch : batches) batch.context = cat(&batch - batches.data());
   const Totals totals = job.run(batches);
@@ -223,7 +310,8 @@ TEST_F(StepMachineTest, ReadsEveryVersionOfTheCheckpointAndRefusesANewerOne) {
     job.model = {[](const Hop&, int64_t length) { return Signature{vector_of(2 * length)}; }};
     job.machine(0).restore(parse_checkpoint(one_line(frozen(name))));
     const Totals totals = job.run(steps({11}));
-    EXPECT_EQ(totals.traces + totals.headers + totals.corrections, 0) << name;
+    EXPECT_EQ(totals.traces + totals.corrections, 0) << name;
+    EXPECT_EQ(totals.headers, 1) << name;
   }
   Json newest = frozen("checkpoint_v2.json");
   EXPECT_EQ(checkpoint_text(parse_checkpoint(one_line(newest))), one_line(newest));

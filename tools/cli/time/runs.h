@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "pp/protocol/report.h"
+#include "pp/protocol/report/record.h"
 #include "tools/cli/table.h"
 
 namespace preshape::cli {

@@ -1,0 +1,1 @@
+"""Carries out the step machine's decisions for any trainer that host.py can describe."""

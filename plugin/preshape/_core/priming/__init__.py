@@ -1,0 +1,1 @@
+"""Primes stages and gives the compiler its hints, as pp/protocol/prime decides."""

@@ -1,0 +1,1 @@
+"""The host for torch.distributed.pipelining. No other package knows its stages or schedules."""

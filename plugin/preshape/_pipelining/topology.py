@@ -1,0 +1,38 @@
+"""Where a schedule's stages are."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import torch.distributed as dist
+from torch.distributed.pipelining.schedules import _PipelineSchedule
+from torch.distributed.pipelining.stage import _PipelineStageBase
+
+Schedule: TypeAlias = _PipelineSchedule
+TorchStage: TypeAlias = _PipelineStageBase
+
+
+def stages_of(schedule: Schedule) -> list[TorchStage]:
+    return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
+
+
+def initializer_name(schedule: Schedule) -> str:
+    return "_initialize_stages" if hasattr(schedule, "_initialize_stages") else "_initialize_stage"
+
+
+def group_of(stage: TorchStage) -> dist.ProcessGroup:
+    return stage.group if stage.group is not None else dist.group.WORLD
+
+
+def stage_ranks(stage: TorchStage) -> list[int]:
+    return [stage.stage_index_to_group_rank[index] for index in range(stage.num_stages)]
+
+
+def global_rank(stage: TorchStage, index: int) -> int:
+    return dist.get_global_rank(group_of(stage), stage.stage_index_to_group_rank[index])
+
+
+def neighbour_ranks(stages: list[TorchStage]) -> list[int]:
+    some, beside = stages[0], {each.stage_index + side for each in stages for side in (-1, 1)}
+    ranks = {global_rank(some, index) for index in beside if 0 <= index < some.num_stages}
+    return sorted(ranks - {dist.get_rank()})

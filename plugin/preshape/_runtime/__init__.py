@@ -1,1 +1,0 @@
-"""The part that runs inside the schedules of torch.distributed.pipelining."""

@@ -2,6 +2,8 @@
 
 eager      2 ranks, against the probe and against shapes supplied by hand
 compiled   2 ranks, torch.compile with one core for each rank and empty compile caches
+untraceable  the same, on a cold cache, with a first stage that cannot be traced
+example    examples/hand_split.py with padded batches, on a cold cache
 depth      2 to 16 ranks, with simulated delays in each stage's trace and first forward
 trainer    one run of the compiled job, as the environment says, for `preshape time`
 """
@@ -12,11 +14,12 @@ import argparse
 import json
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +43,7 @@ class Setup:
     trace_delay: float = 0.0
     held_gib: int = 0
     shared_compile_cache: bool = False
+    untraceable: bool = False
 
 
 COMPILED = Setup(rows=4, compiled=True)
@@ -64,6 +68,11 @@ class Blocks(nn.Module):
         return self.layers(x)
 
 
+class Untraceable(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x if x.isfinite().all() else x.nan_to_num())
+
+
 def prime_by_hand(module: nn.Module, shape: tuple[int, ...], rank: int) -> None:
     """As NeMo Automodel does: every rank runs its stage once, on a shape that a formula gives."""
     module(torch.randn(shape, requires_grad=rank > 0)).square().mean().backward()
@@ -79,6 +88,8 @@ def train(setup: Setup, variant: str, folder: str) -> dict[str, Any]:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/compiled-{variant.replace(' ', '-')}"
     _held = torch.ones(setup.held_gib << 30, dtype=torch.uint8)
     module = torch.compile(Blocks(setup)) if setup.compiled else Blocks(setup)
+    if setup.untraceable and rank == 0:
+        module = Untraceable(module)
     shape = (setup.rows, setup.length, setup.width)
     given = {}
     if variant == "by hand":
@@ -88,7 +99,7 @@ def train(setup: Setup, variant: str, folder: str) -> dict[str, Any]:
         }
     if variant in ("cold", "warm"):
         prime = 1 if setup.delay else "auto"
-        preshape.enable(cache_dir=folder, report=f"{folder}/{variant}", prime=prime, strict=True)
+        preshape.enable(cache_dir=folder, report=f"{folder}/{variant}", prime=prime)
     stage = PipelineStage(module, rank, setup.ranks, torch.device("cpu"), **given)
     kind = Schedule1F1B if setup.ranks == 2 else ScheduleGPipe
     schedule = kind(stage, 2, loss_fn=nn.functional.mse_loss)
@@ -125,7 +136,8 @@ def measure(setup: Setup, variants: list[str], runs: int) -> dict[str, list[floa
     for run in range(runs):
         losses = []
         # Cold must come before warm; the peers take turns to go first.
-        order = variants if run % 2 else [*variants[-2:], *variants[:-2]]
+        cold = variants.index("cold")
+        order = variants if run % 2 else [*variants[cold:], *variants[:cold]]
         with tempfile.TemporaryDirectory() as folder:
             for variant in order:
                 results = on_ranks(setup.ranks, partial(train, setup, variant, folder))
@@ -133,9 +145,42 @@ def measure(setup: Setup, variants: list[str], runs: int) -> dict[str, list[floa
                 found[variant].append(steps[0])
                 found[f"{variant}, steady"].append(statistics.median(steps[1:]))
                 losses.append(results[-1]["losses"])
-            found["own"].append(100 * own_share(Path(folder, "warm")))
+            if "warm" in variants:
+                found["own"].append(100 * own_share(Path(folder, "warm")))
         if any(other != losses[0] for other in losses):
             raise SystemExit(f"the losses differ between {order}: {losses}")
+    return found
+
+
+def example_step(enabled: bool, folder: str) -> float:
+    """The example's first call of its schedule."""
+    sys.path.append(str(Path(__file__).parents[2]))
+    from examples import hand_split
+
+    if enabled:
+        preshape.enable(cache_dir=folder)
+    step, seconds = Schedule1F1B.step, []
+
+    @wraps(step)
+    def timed(*args: Any, **kwargs: Any) -> None:
+        dist.barrier()
+        began = time.perf_counter()
+        step(*args, **kwargs)
+        seconds.append(time.perf_counter() - began)
+
+    Schedule1F1B.step = timed
+    options = hand_split.parser().parse_args(["--pad", "--max-length", "64", "--steps", "1"])
+    list(hand_split.train(options, torch.device("cpu")))
+    return seconds[0]
+
+
+def measure_example(runs: int) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = defaultdict(list)
+    for run in range(runs):
+        for variant in ("stock", "cold")[:: 1 if run % 2 else -1]:
+            with tempfile.TemporaryDirectory() as folder:
+                job = partial(example_step, variant == "cold", folder)
+                found[variant].append(max(on_ranks(2, job, "spawn")))
     return found
 
 
@@ -143,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("benchmark", choices=["eager", "compiled", "depth", "trainer"])
+    parser.add_argument("benchmark", choices=["eager", "compiled", "untraceable", "example", "depth", "trainer"])
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--hold", type=int, default=0, help="GiB that each rank has written to")
     parser.add_argument("--shared-compile-cache", action="store_true", help="one for both ranks")
@@ -153,6 +198,14 @@ def main() -> None:
         return
     print(f"PyTorch {torch.__version__}; seconds, median (range) of {args.runs} runs")
     variants = ["stock", "cold", "warm"]
+    if args.benchmark in ("untraceable", "example"):
+        if args.benchmark == "example":
+            found = measure_example(args.runs)
+        else:
+            found = measure(replace(COMPILED, untraceable=True, steps=2), variants[:2], args.runs)
+        print(*(f"{v} {spread(found[v])}" for v in variants[:2]))
+        print("cold / stock:", ratios(found["cold"], found["stock"]))
+        return
     if args.benchmark == "depth":
         setup = Setup(rows=2, length=8, width=16, steps=2, delay=1.0, trace_delay=0.5)
         print(f"SIMULATED: {setup.delay} s in a first forward, {setup.trace_delay} s in a trace")

@@ -24,9 +24,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 ONE, EARLIER, NEW = (128,) * 4, (120, 144, 96, 152), (136, 104, 160, 112)
 
 
-def train(lengths: tuple[int, ...], cache: str, report: str) -> list[float]:
+def train(lengths: tuple[int, ...], cache: str, report: str, options: dict[str, str]) -> list[float]:
     keep_to_one_core()
-    preshape.enable(cache_dir=cache, report=report)
+    preshape.enable(cache_dir=cache, report=report, **options)
     rank, module = dist.get_rank(), Blocks(COMPILED)
     for block in module.layers:
         block.compile()
@@ -42,10 +42,10 @@ def train(lengths: tuple[int, ...], cache: str, report: str) -> list[float]:
     return seconds
 
 
-def run(name: str, lengths: tuple[int, ...], cache: str) -> float:
+def run(name: str, lengths: tuple[int, ...], cache: str, **options: str) -> float:
     """If stages compiled in turn, a step would take twice its longest priming, or have none."""
     with tempfile.TemporaryDirectory() as report:
-        steps = list(map(max, *on_ranks(2, partial(train, lengths, cache, report))))
+        steps = list(map(max, *on_ranks(2, partial(train, lengths, cache, report, options))))
         ranks = [file.read_text().splitlines() for file in sorted(Path(report).iterdir())]
     for seconds, *lines in zip(steps, *ranks, strict=True):
         records = [json.loads(line) for line in lines]
@@ -62,10 +62,25 @@ def run(name: str, lengths: tuple[int, ...], cache: str) -> float:
     return sum(steps)
 
 
+def second_length(runs: int) -> None:
+    settings = {"default": {}, "prime": {"prime": "1"}, "varying_dims": {"varying_dims": "1"}}
+    seconds: dict[str, list[float]] = {name: [] for name in settings}
+    for _ in range(runs):
+        for name, options in settings.items():
+            with tempfile.TemporaryDirectory() as cache:
+                seconds[name].append(run(name, EARLIER[:2], cache, **options))
+    for name, found in seconds.items():
+        print(f"{name:13} two steps {spread(found)} s; / default {ratios(found, seconds['default'])}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
-    runs = parser.parse_args().runs
+    parser.add_argument("--second", action="store_true", help="time a second length, cold")
+    args = parser.parse_args()
+    if args.second:
+        return second_length(args.runs)
+    runs = args.runs
     one: list[float] = []
     new: list[float] = []
     with tempfile.TemporaryDirectory() as folder:

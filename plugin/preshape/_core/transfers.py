@@ -36,9 +36,9 @@ class StageTransfers:
         hints: CompileHints | None,
     ) -> None:
         """`channels` lead upstream and downstream; None if that stage is local or absent."""
-        self._index, self._training, self.layouts = index, training, layouts
+        self._index, self._training, self._layouts = index, training, layouts
         self._machine, self._perform, self.hints = machine, perform, hints
-        self.upstream, self.downstream = channels
+        self._upstream, self._downstream = channels
         # These are by microbatch.
         self.input_types: dict[int, Sequence[TensorType]] = {}
         self.output_types: dict[int, Sequence[TensorType]] = {}
@@ -46,26 +46,26 @@ class StageTransfers:
         self._gradients: dict[int, list[torch.Tensor]] = {}
         self._sharded_gradients: dict[int, Sequence[TensorType]] = {}
         # What to send in place of outputs that do not travel as they are.
-        self.repacked: dict[int, list[torch.Tensor]] = {}
+        self._repacked: dict[int, list[torch.Tensor]] = {}
         # The receives of every microbatch, if the machine has said that they are alike.
         self._alike: Sequence[TensorType] | None = None
 
     def input_receives(self, microbatch: int) -> list[dist.P2POp]:
-        if self.upstream is None:
+        if self._upstream is None:
             return []
         if (signature := self._alike) is None:
             hop = self._index, False, microbatch
             alike, signature = self._machine.receives(hop, self._perform)
             self._alike = signature if alike else None
         self.input_types[microbatch] = signature
-        self._inputs[microbatch], receives = self.upstream.receives(signature)
+        self._inputs[microbatch], receives = self._upstream.receives(signature)
         return receives
 
     def put_inputs(self, microbatch: int, tensors: Sequence[torch.Tensor]) -> None:
         self.input_types[microbatch] = signature = [type_of(t, self._training) for t in tensors]
         for tensor, each in zip(tensors, signature, strict=True):
             if each.sharding is not None:
-                self.layouts.remember(tensor, each.sharding)
+                self._layouts.remember(tensor, each.sharding)
         self._inputs[microbatch] = [dense(tensor).detach() for tensor in tensors]
 
     def inputs(self, microbatch: int) -> tuple[list[torch.Tensor], Structure]:
@@ -74,39 +74,39 @@ class StageTransfers:
         tensors, structure = self._inputs.pop(microbatch), PLAIN_TUPLE
         if (crossing := self._machine.arrival(hop, self._perform)) is not None:
             self.input_types[microbatch], structure = crossing.actual
-            if self.upstream is not None:
-                tensors = self.upstream.unpack(hop, tensors, crossing)
+            if self._upstream is not None:
+                tensors = self._upstream.unpack(hop, tensors, crossing)
         if self.hints is not None and microbatch == 0:
             self.hints.report_ranges(self._index, tensors)
         for number, each in enumerate(self.input_types[microbatch]):
             if each.sharding is not None:
-                tensors[number] = self.layouts.wrap(tensors[number], each)
+                tensors[number] = self._layouts.wrap(tensors[number], each)
             tensors[number].requires_grad_(each.gradient)
         return tensors, structure
 
     def note_outputs(self, microbatch: int, outputs: Flat) -> None:
         hop = self._index, False, microbatch
-        signature = self._signature(outputs.tensors, self.downstream)
+        signature = self._signature(outputs.tensors, self._downstream)
         self.output_types[microbatch] = signature
         if (crossing := self._machine.send(hop, Payload(signature, outputs.structure))) is not None:
             self.output_types[microbatch] = crossing.actual.signature
-            if self.downstream is not None:
-                self.repacked[microbatch] = self.downstream.pack(hop, outputs.tensors, crossing)
+            if self._downstream is not None:
+                self._repacked[microbatch] = self._downstream.pack(hop, outputs.tensors, crossing)
 
     def output_sends(self, microbatch: int, tensors: Sequence[torch.Tensor]) -> list[dist.P2POp]:
-        if self.downstream is None:
+        if self._downstream is None:
             return []
-        return self.downstream.sends(self.repacked.pop(microbatch, tensors))
+        return self._downstream.sends(self._repacked.pop(microbatch, tensors))
 
     def gradient_receives(self, microbatch: int) -> list[dist.P2POp]:
-        if self.downstream is None or not self._training:
+        if self._downstream is None or not self._training:
             return []
         # A plain tensor's gradient has its type, so the machine has nothing to decide.
         signature, sharded = _with_gradients(self.output_types[microbatch])
         if sharded:
             _, signature = self._machine.receives((self._index, True, microbatch), self._perform)
             self._sharded_gradients[microbatch] = signature
-        self._gradients[microbatch], receives = self.downstream.receives(signature)
+        self._gradients[microbatch], receives = self._downstream.receives(signature)
         return receives
 
     def put_gradients(self, microbatch: int, gradients: Sequence[torch.Tensor]) -> None:
@@ -115,15 +115,15 @@ class StageTransfers:
     def output_gradients(self, microbatch: int) -> tuple[torch.Tensor | None, ...]:
         """One item for each output. Call it once the receives have completed."""
         tensors = self._gradients.pop(microbatch)
-        if self.downstream is not None and microbatch in self._sharded_gradients:
+        if self._downstream is not None and microbatch in self._sharded_gradients:
             hop, signature = (
                 (self._index, True, microbatch),
                 self._sharded_gradients.pop(microbatch),
             )
             if (crossing := self._machine.arrival(hop, self._perform)) is not None:
-                tensors = self.downstream.unpack(hop, tensors, crossing)
+                tensors = self._downstream.unpack(hop, tensors, crossing)
                 signature = crossing.actual.signature
-            tensors = [self.layouts.wrap(*pair) for pair in zip(tensors, signature, strict=True)]
+            tensors = [self._layouts.wrap(*pair) for pair in zip(tensors, signature, strict=True)]
         found = iter(tensors)
         return tuple([next(found) if t.gradient else None for t in self.output_types[microbatch]])
 
@@ -136,7 +136,7 @@ class StageTransfers:
             if not each.gradient:
                 continue
             if gradient is None:
-                gradient = self.layouts.zero_gradient(each)
+                gradient = self._layouts.zero_gradient(each)
             elif gradient.dtype is not each.dtype or gradient.layout is not torch.strided:
                 gradient = gradient.to_dense().to(each.dtype)
             travelling.append(gradient)
@@ -144,16 +144,16 @@ class StageTransfers:
 
     def gradient_sends(self, microbatch: int, gradients: list[torch.Tensor]) -> list[dist.P2POp]:
         """Takes what `input_gradients` returned."""
-        if self.upstream is None:
+        if self._upstream is None:
             return []
         if _with_gradients(self.input_types[microbatch])[1]:
             hop, gradients = (self._index, True, microbatch), list(map(nameable, gradients))
             signature = [
-                t._replace(gradient=True) for t in self._signature(gradients, self.upstream)
+                t._replace(gradient=True) for t in self._signature(gradients, self._upstream)
             ]
             if (crossing := self._machine.send(hop, Payload(signature))) is not None:
-                gradients = self.upstream.pack(hop, gradients, crossing)
-        return self.upstream.sends(gradients)
+                gradients = self._upstream.pack(hop, gradients, crossing)
+        return self._upstream.sends(gradients)
 
     def _signature(
         self, tensors: Sequence[torch.Tensor], channel: PeerChannel | None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -52,9 +51,8 @@ class StagePatches:
     def install(self, patches: Patches) -> None:
         stage, schedule = self._stage, self._host.schedule
         wrapped = _FORWARDS if type(schedule) in _NEVER_SPLIT else _FORWARDS + _BACKWARDS
-        self._own = {name: getattr(stage, name) for name in (*wrapped, "get_fwd_send_ops")}
+        self._own = {name: getattr(stage, name) for name in wrapped}
         fields = {name: getattr(self, name) for name in TRANSFER_METHODS + wrapped}
-        fields["act_send_info"] = defaultdict(([] if self._is_last else [self._index + 1]).copy)
         fields["chunks"] = schedule._n_microbatches
         patches.update(stage, fields | self._host.version.unprobed_fields(stage))
 
@@ -105,16 +103,10 @@ class StagePatches:
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         if self._is_last:
             return []
-        # PyTorch frees the outputs once it has seen them leave, so it is asked in any case.
-        tensors = [operation.tensor for operation in self._own["get_fwd_send_ops"](fwd_chunk_id)]
+        tensors = self._host.version.outputs_to_send(self._stage, fwd_chunk_id)
         # Some schedules send to a stage on their own rank, and never call set_local_fwd_input.
         if (local := self._local.get(self._index + 1)) is not None:
-            pairs = zip(tensors, self._transfers.output_types[fwd_chunk_id], strict=True)
-            wrap = self._transfers.layouts.wrap
-            copies = [
-                wrap(t.detach().clone(), each).requires_grad_(each.gradient) for t, each in pairs
-            ]
-            local.put_inputs(fwd_chunk_id, copies)
+            local.put_inputs(fwd_chunk_id, [tensor.clone() for tensor in tensors])
         return self._transfers.output_sends(fwd_chunk_id, tensors)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:

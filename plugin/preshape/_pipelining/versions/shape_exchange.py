@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -97,6 +98,14 @@ class ShapeExchangeVersion:
             ]
             for rank, order in table.items()
         }
+
+    def outputs_to_send(self, stage: TorchStage, microbatch: int) -> Sequence[torch.Tensor]:
+        """Newer versions free the outputs once they have been told that those are being sent."""
+        if not hasattr(stage, "_forward_chunk_states"):
+            return stage.fwd_cache[microbatch][0]
+        state = stage._forward_chunk_states[microbatch]
+        state.send_pending = [True] * len(state.live_outputs)
+        return state.live_outputs
 
     def can_split(self, stage: TorchStage, microbatch: int, all_differentiable: bool) -> bool:
         """Whether the split backward of zero-bubble schedules copes with this microbatch.

@@ -1,4 +1,4 @@
-// Planning, for preshape.plan. Plans pass as JSON text.
+// Planning, for preshape.plan and preshape.from_pretrained. Plans pass as JSON text.
 #include <string>
 #include <vector>
 
@@ -64,8 +64,30 @@ std::string plan_boundaries(const std::string& text, const std::string& shapes) 
   return one_line(bound_plan_json(plan, plan.bind(sizes)).at("boundaries"));
 }
 
+/// `parts` is an object of texts: all that the exported graph depends on, by name.
+CacheKey export_key(const std::string& model, const std::string& parts) {
+  CacheKey key{cat("export of ", model), {}};
+  const Json json = parse_json(parts);
+  for (const auto& [name, text] : json.items()) {
+    key.parts.push_back({name, digest(text.get<std::string>())});
+  }
+  return key;
+}
+
+/// Returns an empty text if the cache has no such export.
+std::string export_find(const std::string& model, const std::string& parts) {
+  const auto entry = Cache(default_cache_folder()).find(export_key(model, parts));
+  return entry && entry->is_string() ? entry->get<std::string>() : "";
+}
+
+void export_store(const std::string& model, const std::string& parts, const std::string& text) {
+  Cache(default_cache_folder()).store(export_key(model, parts), text);
+}
+
 }  // namespace
 
+PRESHAPE_OP(export_find, "(str model, str parts) -> str")
+PRESHAPE_OP(export_store, "(str model, str parts, str text) -> ()")
 PRESHAPE_OP(plan_files, "(str[] paths, str request) -> str")
 PRESHAPE_OP(plan_program, "(str program, str request) -> str")
 PRESHAPE_OP(plan_load, "(str path) -> str")

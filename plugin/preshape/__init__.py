@@ -4,26 +4,35 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api import add_arguments, attach, bind, disable, enable
+    from ._exported.clipping import clip_grad_norm_
+    from ._exported.loading import load_weights
     from ._exported.stage import stage_module
-    from ._exported.weights import load_weights
+    from ._exported.tying import tie_weights
     from ._native import Error
     from ._plan import Plan, plan
+    from ._pretrained.model import PipelinedModel, from_pretrained
 
 __all__ = [
     "Error",
+    "PipelinedModel",
     "Plan",
     "add_arguments",
     "attach",
     "bind",
+    "clip_grad_norm_",
     "disable",
     "enable",
+    "from_pretrained",
     "load_weights",
     "plan",
     "stage_module",
+    "tie_weights",
 ]
 
 _HOMES = {"Error": "_native", "Plan": "_plan", "plan": "_plan"}
-_HOMES |= {"stage_module": "_exported.stage", "load_weights": "_exported.weights"}
+_HOMES |= {"stage_module": "_exported.stage", "load_weights": "_exported.loading"}
+_HOMES |= {"clip_grad_norm_": "_exported.clipping", "tie_weights": "_exported.tying"}
+_HOMES |= {"from_pretrained": "_pretrained.model", "PipelinedModel": "_pretrained.model"}
 
 
 def __getattr__(name: str) -> object:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import buffers
+from . import unfilled
 
 
 class Part(nn.Module):
@@ -23,8 +23,16 @@ class Part(nn.Module):
     _recipe: tuple[Any, ...]
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
-        with buffers.carried_over(self):
-            return super()._apply(fn, recurse)
+        empty = [
+            (owner, name)
+            for owner, name in _own_parameters(self)
+            if owner._parameters[name].is_meta
+        ]
+        with unfilled.buffers_carried_over(self):
+            super()._apply(fn, recurse)
+        for owner, name in empty:
+            unfilled.mark_parameter(owner._parameters[name])
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _blank, self._recipe, self.__getstate__()
@@ -49,6 +57,14 @@ class Numbered(Part):
         if str(index) not in self._modules:
             raise IndexError(f"this stage has items {', '.join(self._modules)}, and not {index}")
         return str(index)
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+    """The module's parameters, and those of the layers below it that no other Part looks after."""
+    yield from ((module, name) for name, value in module._parameters.items() if value is not None)
+    for child in module.children():
+        if not isinstance(child, Part):
+            yield from _own_parameters(child)
 
 
 def _spread(result: Any) -> list[Any]:

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from .._native import Error, call
 from .._plan import Path, Plan, program_json
-from . import buffers, weights
+from . import unfilled, weights
 from .parts import Numbered, Part, evaluate, part_class
 
 
@@ -37,13 +37,20 @@ def stage_module(program: torch.export.ExportedProgram | Path, plan: Plan, index
         listing = json.loads(call("program_stage", program_json(program), plan.to_json(), index))
         tensors = weights.from_program(program, listing["weights"])
         nesting = program.module_call_graph[0].signature.out_spec if listing["nesting"] else None
+    return assemble(listing, tensors, nesting, index, plan.num_stages)
+
+
+def assemble(
+    listing: dict[str, Any], tensors: list[torch.Tensor], nesting: Any, index: int, count: int
+) -> StageModule:
+    """Stage `index` of `count`, from what C++ lists for it and a tensor for each listed weight."""
     for name in listing["operators"]:
         try:
             evaluate(name)
         except AttributeError:
             raise Error(f"preshape: the stage calls {name}; import what defines it") from None
     stage = _module_tree(listing["modules"], listing["weights"], tensors)
-    stage._describe(listing, nesting, first=index == 0, last=index == plan.num_stages - 1)
+    stage._describe(listing, nesting, first=index == 0, last=index == count - 1)
     if stage._preshape_tied:
         from .tied import install
 
@@ -91,7 +98,7 @@ def _module_tree(called: list[Any], listed: list[Any], tensors: list[torch.Tenso
             continue
         owner.register_buffer(name, tensor, persistent=weight["persistent"])
         if tensor.is_meta:
-            vars(owner).setdefault(buffers.PENDING, []).append(name)
+            vars(owner).setdefault(unfilled.PENDING, []).append(name)
     return stage
 
 
@@ -106,11 +113,19 @@ class StageModule(Part):
         self._argument_names, self._input_count = listing["argument_names"], listing["inputs"]
         self._constants = evaluate(listing["constants"]) if first else []
         self._mode_warnings = listing["losses"]
-        self._filled = not any(buffer.is_meta for buffer in self.buffers())
+        self._filled = not any(each.is_meta for each in (*self.parameters(), *self.buffers()))
         names = [each["name"].split(".") for each in listing["weights"]]
         self._first_weight = names[0] if names else []
         # The stage's cache key sees its code through this.
         self._code = [getattr(module, "_digest", "") for module in self.modules()]
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+        """It also discards the values of parameters that had some."""
+        super().to_empty(device=device, recurse=recurse)
+        for parameter in self.parameters(recurse):
+            unfilled.mark_parameter(parameter)
+        self._filled = False
+        return self
 
     def train(self, mode: bool = True) -> Any:
         if warning := self._mode_warnings[bool(mode)]:
@@ -120,11 +135,22 @@ class StageModule(Part):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._tensors(args, kwargs)
         if not self._filled:
-            self._filled = torch.compiler.disable(buffers.refuse_unfilled)(self)
+            if complaint := self._complaint():
+                raise Error(complaint)
+            # A change of this attribute would make the compiler start again.
+            if not torch.compiler.is_compiling():
+                self._filled = complaint is not None
         outputs = self._run(self._device(inputs), *inputs)
         if self._nesting is not None:
             return pytree.tree_unflatten(outputs, self._nesting)
         return outputs[0] if self._last and len(outputs) == 1 else outputs
+
+    def _complaint(self) -> str | None:
+        return unfilled.complaint(self)
+
+    # The compiler calls it once and does not trace it. This is what assume_constant_result sets,
+    # which takes seconds to import.
+    vars(_complaint)["_dynamo_marked_constant"] = True
 
     def _device(self, inputs: list[torch.Tensor]) -> torch.device:
         tensor: Any = self

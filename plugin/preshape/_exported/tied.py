@@ -1,4 +1,4 @@
-"""Sums the gradients of parameters that `stage_module` gave to several stages.
+"""Sums the gradients of parameters that `stage_module` or `tie_weights` tied across stages.
 
 It works whether or not preshape handles the schedule's start-up: without it they would drift apart.
 """
@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.distributed.pipelining.schedules import _PipelineSchedule
 
 from .._core.links import Links
 from .._live.key import modules_of
@@ -20,18 +22,22 @@ from .._native import Error
 from .._patches import Patches
 from .._pipelining import hooks, overrides, topology
 from .._tensors import dense
+from .names import BY_HAND, local
 
 
 @dataclass
-class _Tie:
+class Tie:
     name: str
     ranks: list[int]
     # This rank's copies: stages on one rank usually share one tensor.
     parameters: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
-def install() -> None:
+def install(schedule: Any = None) -> None:
+    """For every schedule from now on, and for `schedule`, which exists already."""
     hooks.listen(_watch)
+    if schedule is not None:
+        _watch(schedule)
 
 
 def _watch(schedule: Any) -> None:
@@ -41,25 +47,44 @@ def _watch(schedule: Any) -> None:
         overrides.wrap(schedule, "step", _step)
 
 
-def _ties(stages: list[Any]) -> list[_Tie]:
-    ties: dict[tuple[tuple[int, ...], int], _Tie] = {}
+def stages_of(schedule: Any) -> list[Any]:
+    """The stages of a schedule that a user has passed."""
+    if not isinstance(schedule, _PipelineSchedule):
+        raise Error(f"preshape: expected a pipeline schedule, but got {type(schedule).__name__}")
+    return topology.stages_of(schedule)
+
+
+def trained_parameter(module: nn.Module, name: str, modules: list[nn.Module]) -> torch.Tensor:
+    """The tensor that the optimizer holds, even while FSDP has gathered it. `modules` are all of
+    the stage's."""
+    path, _, leaf = name.rpartition(".")
+    owner = module.get_submodule(path)
+    record = sharded_parameters(modules).get((id(owner), leaf))
+    return getattr(owner, leaf) if record is None else record.sharded_param
+
+
+def ties_of(stages: list[Any]) -> list[Tie]:
+    """The ties in which these stages take part, in the same order on every rank."""
+    ties: dict[tuple[tuple[int, ...], int], Tie] = {}
     for stage in stages:
         modules = modules_of(stage.submod)
-        for module in modules:
-            seen: list[tuple[int, ...]] = []
-            for name, users in vars(module).get("_preshape_tied", ()):
-                path, _, leaf = name.rpartition(".")
-                owner = module.get_submodule(path)
-                record = sharded_parameters(modules).get((id(owner), leaf))
-                parameter = getattr(owner, leaf) if record is None else record.sharded_param
-                ranks = sorted({topology.global_rank(stage, index) for index in users})
-                tie = ties.setdefault((tuple(users), seen.count(tuple(users))), _Tie(name, ranks))
-                seen.append(tuple(users))
+        exported = [
+            (module, [name], users)
+            for module in modules
+            for name, users in vars(module).get("_preshape_tied", ())
+        ]
+        seen: list[tuple[int, ...]] = []
+        for module, names, users in [*exported, *vars(stage).get(BY_HAND, ())]:
+            ranks = sorted({topology.global_rank(stage, index) for index in users})
+            tie = ties.setdefault((tuple(users), seen.count(tuple(users))), Tie(names[0], ranks))
+            seen.append(tuple(users))
+            for name in names:
+                parameter = trained_parameter(module, name, modules)
                 tie.parameters[id(parameter)] = parameter
     return [ties[key] for key in sorted(ties)]
 
 
-def _is_trained(tie: _Tie, schedule: Any) -> bool:
+def _is_trained(tie: Tie, schedule: Any) -> bool:
     """A rank whose copy is frozen would leave the others waiting for its gradient."""
     flags = [parameter.requires_grad for parameter in tie.parameters.values()]
     group = topology.group_of(topology.stages_of(schedule)[0])
@@ -76,7 +101,7 @@ def _is_trained(tie: _Tie, schedule: Any) -> bool:
 
 def _step(schedule: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     stages = topology.stages_of(schedule)
-    ties = [tie for tie in _ties(stages) if schedule._has_backward and _is_trained(tie, schedule)]
+    ties = [tie for tie in ties_of(stages) if schedule._has_backward and _is_trained(tie, schedule)]
     if not ties:
         return step(*args, **kwargs)
     parameters = [parameter for tie in ties for parameter in tie.parameters.values()]
@@ -97,15 +122,11 @@ def _step(schedule: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) ->
         for parameter in tie.parameters.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-            _local(parameter.grad).add_(total).div_(divisors[0])
+            local(parameter.grad).add_(total).div_(divisors[0])
     return result
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return getattr(tensor, "_local_tensor", tensor)
-
-
-def _sum(tie: _Tie, stage: Any) -> torch.Tensor:
+def _sum(tie: Tie, stage: Any) -> torch.Tensor:
     own = [
         dense(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
         for parameter in tie.parameters.values()

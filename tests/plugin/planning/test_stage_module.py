@@ -214,6 +214,8 @@ def test_a_stage_follows_its_device():
         program = export(Tied(), ids.to("meta"))
     plan = preshape.plan(program, stages=2)
     first, last = (preshape.stage_module(program, plan, i).to_empty(device="cpu") for i in (0, 1))
+    for parameter in (*first.parameters(), *last.parameters()):
+        nn.init.ones_(parameter)
     assert last(*first(ids)).device.type == "cpu"
 
 

@@ -1,0 +1,57 @@
+"""Gradient clipping for a model that is spread over stages and shards."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from .._native import Error
+from .tied import stages_of, ties_of
+
+
+@torch.no_grad()
+def clip_grad_norm_(schedule: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+    """Clips the gradients of a schedule's whole model, and returns their norm before clipping.
+
+    Call it on every rank, after `step`. It gives what `torch.nn.utils.clip_grad_norm_` gives in one
+    process: the norm covers all stages and shards, and a tied weight counts once.
+    """
+    stages, norm_type = stages_of(schedule), float(norm_type)
+    if not (max_norm >= 0 and norm_type > 0):
+        raise Error(
+            "preshape: clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, but got "
+            f"{max_norm} and {norm_type}"
+        )
+    # Every copy of a tied weight has the whole gradient, so only its first rank's first one counts.
+    repeated = {
+        key
+        for tie in ties_of(stages)
+        for key in list(tie.parameters)[int(tie.ranks[0] == dist.get_rank()) :]
+    }
+    # PyTorch's functions take DTensors of one layout at a time.
+    layouts: defaultdict[Any, dict[int, torch.Tensor]] = defaultdict(dict)
+    for stage in stages:
+        for parameter in stage.submod.parameters():
+            if isinstance(grad := parameter.grad, DTensor):
+                layouts[grad.device_mesh, grad.placements][id(parameter)] = parameter
+            elif grad is not None:
+                layouts[None][id(parameter)] = parameter
+
+    norms = [torch.zeros((), device=stages[0].device)]
+    for parameters in layouts.values():
+        counted = [each.grad for key, each in parameters.items() if key not in repeated]
+        norm = get_total_norm(counted, norm_type)
+        norms.append((norm.full_tensor() if isinstance(norm, DTensor) else norm).to(norms[0]))
+    own = torch.linalg.vector_norm(torch.stack(norms), norm_type).view(1)
+    everyone = [torch.zeros_like(own) for _ in range(stages[0].group_size)]
+    dist.all_gather(everyone, own, group=stages[0].group)
+    total = torch.linalg.vector_norm(torch.cat(everyone), norm_type)
+    for parameters in layouts.values() if math.isfinite(max_norm) else ():
+        clip_grads_with_norm_(parameters.values(), max_norm, total)
+    return total

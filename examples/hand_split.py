@@ -1,6 +1,6 @@
 """Trains a transformers Llama, split by hand, on text whose length changes with every microbatch.
 
-It knows nothing of preshape. Stock PyTorch can run it only with --pad.
+It calls preshape only to keep a tied embedding tied. Stock PyTorch can run it only with --pad.
 
 PRESHAPE=1 torchrun --nproc-per-node 2 examples/hand_split.py
 PRESHAPE=1 torchrun --nproc-per-node 2 examples/hand_split.py --compile \\
@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import preshape
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -45,7 +46,7 @@ class Part(nn.Module):
         return self.head(self.model(**{name: value}, use_cache=False).last_hidden_state)
 
 
-def load(name: str | None) -> tuple[nn.Module, Callable[[str], list[int]]]:
+def load(name: str | None) -> tuple[Any, Callable[[str], list[int]]]:
     """The model and its tokenizer. The default is a small random Llama that reads bytes."""
     torch.manual_seed(0)
     if name is not None:
@@ -88,12 +89,15 @@ def train(args: argparse.Namespace, device: torch.device) -> Iterator[tuple[floa
     """Yields each step's loss, on the last rank, and its number of tokens that are no padding."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     lm, encode = load(args.model)
+    is_tied = lm.config.tie_word_embeddings
     module = Part(lm, rank, ranks).to(device)
     del lm
     for layer in module.model.layers if args.compile else ():
         layer.compile()
     stage = PipelineStage(module, rank, ranks, device)
     schedule = Schedule1F1B(stage, args.microbatches or ranks, loss_fn=next_token_loss)
+    if is_tied and ranks > 1:
+        preshape.tie_weights(schedule, "model.embed_tokens.weight", "head.weight")
     optimizer = torch.optim.AdamW(module.parameters(), lr=args.lr, fused=True)
     source = microbatches(args, encode)
     for _ in range(args.steps):

@@ -1,6 +1,7 @@
 """tie_weights and clip_grad_norm_ on models that were split by hand."""
 
 import copy
+import sys
 
 import preshape
 import pytest
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe, ScheduleLoopedBFS
 
-from tests.plugin.ranks import run
+from tests.plugin.ranks import logs, run
 
 CPU = torch.device("cpu")
 IDS = torch.arange(24).view(4, 6) % 11
@@ -108,3 +109,29 @@ def bad_ties():
 
 def test_bad_input_is_an_error_on_every_rank():
     run(2, bad_ties)
+
+
+def hand_split_llamas():
+    from examples.hand_split import Part
+    from tests.plugin.pretrained import small_model
+
+    preshape.enable()
+    for title, tied, ties in [
+        ("untied", False, False),
+        ("tied", True, True),
+        ("parted", True, False),
+    ]:
+        part = Part(small_model("llama", tie_word_embeddings=tied), dist.get_rank(), 2)
+        stage = PipelineStage(part, dist.get_rank(), 2, CPU)
+        schedule = ScheduleGPipe(stage, 2, loss_fn=loss_of)
+        if ties:
+            preshape.tie_weights(schedule, "model.embed_tokens.weight", "head.weight")
+        print(f"<{title}>", file=sys.stderr, flush=True)
+        for _ in range(2):
+            schedule.step(*[IDS] * stage.is_first, target=IDS)
+
+
+def test_only_a_tie_that_the_split_has_parted_gets_a_warning():
+    text = logs(run(2, hand_split_llamas))
+    assert text.count("preshape.tie_weights(") == 1
+    assert "config ties head.weight" in text.rpartition("<parted>")[2]

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from .._core.host import Step
 from .._core.machine import Machine, Settings, Setup
 from .._core.pipeline import would_prime
+from .._exported.parted import warn_of_parted_tie
 from .._native import Error, call
 from .._plan import Plan
 from . import flags, overrides, topology, traced, versions
@@ -156,6 +157,7 @@ class Attachment:
                 raise Error(f"preshape: {reason} (PRESHAPE_STRICT is set)")
             call("warn", f"{reason}; every rank uses the warm-up round instead")
             return None
+        warn_of_parted_tie(stages)
         kind = StepRunner
         if os.environ.get("PRESHAPE_REHEARSAL"):
             from .._rehearsal.stage import RehearsalRunner

@@ -6,6 +6,7 @@ import gc
 import hashlib
 import inspect
 import json
+import re
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -171,6 +172,12 @@ def _export(skeleton: Skeleton, inputs: dict[str, Any], device_type: str) -> Any
     for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.rand.default):
         if not node.users:
             program.graph.erase_node(node)
+    # Tracebacks are much of the graph's text, and a message names only the model's innermost line.
+    for node in program.graph.nodes:
+        frames = re.split(r'(?=File ")', node.meta.get("stack_trace") or "")
+        if own := [frame for frame in frames[1:] if "/torch/" not in frame]:
+            node.meta["stack_trace"] = own[-1].partition("\n")[0]
+        node.meta.pop("torch_fn", None)
     return program
 
 

@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import preshape
 import pytest
 import torch
+
+from tests.plugin.ranks import run as run_ranks
+from tests.plugin.trainer import WIDTH, Layer, Trainer, data
 
 PRESHAPE = Path(sys.executable).with_name("preshape")
 
@@ -45,6 +49,30 @@ def test_each_action(folder):
         (folder / name).touch()
     assert "removed 3 files" in run("cache", "clear")
     assert set(os.listdir(folder)) == foreign
+
+
+class Stage(torch.nn.Sequential):
+    pass
+
+
+def train(first):
+    preshape.enable()
+    Trainer([Stage(*first), Layer()]).step(data())
+
+
+def test_explain_gives_the_nearest_entry_or_says_that_the_model_is_another(folder):
+    def explained(*first):
+        run_ranks(2, train, first, PRESHAPE_CACHE_DIR=folder)
+        lines = run("cache", "explain").splitlines()
+        return [line for line in lines if not line.startswith("stage 1")]
+
+    explained(Layer(), torch.nn.Dropout(0.0))
+    (nearest,) = (line[:12] for line in run("cache", "list").splitlines() if "stage 0" in line)
+    (line,) = explained(torch.nn.LayerNorm(WIDTH), torch.nn.GELU(), torch.nn.Softmax(-1))
+    assert "another model" in line
+    heading, *parts = explained(Layer(), torch.nn.Dropout(0.0, inplace=True))
+    assert f"the nearest entry, {nearest}," in heading
+    assert len(parts) == 1 and parts[0].endswith("Dropout.inplace")
 
 
 @pytest.mark.parametrize(

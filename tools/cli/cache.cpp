@@ -13,6 +13,12 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr size_t kDifferencesShown = 4;
+/// The part of a live stage's key that holds the classes and names of its modules.
+constexpr std::string_view kModuleTree = "module tree";
+
+std::string short_id(const CacheEntry& entry) { return entry.key.id().substr(0, 12); }
+
 void print(const std::string& line) { std::puts(printable(line).c_str()); }
 
 std::string size_text(uintmax_t bytes) {
@@ -61,19 +67,41 @@ void stats(const fs::path& folder) {
 void list(const fs::path& folder) {
   for (const auto& [label, entries] : entries_of(folder)) {
     for (const CacheEntry& entry : entries) {
-      print(cat(entry.key.id().substr(0, 12), "  ", label, ", written ", age_text(entry)));
+      print(cat(short_id(entry), "  ", label, ", written ", age_text(entry)));
     }
   }
 }
 
+/// Unrelated models often have classes of the same name, and so share a label.
+bool is_another_model(const std::vector<std::string>& differences) {
+  return differences.size() > kDifferencesShown && std::ranges::count(differences, kModuleTree) > 0;
+}
+
+/// Compares each label's newest entry with the one that it most resembles.
 void explain(const fs::path& folder) {
   for (const auto& [label, entries] : entries_of(folder)) {
+    const CacheEntry& newest = entries.front();
     if (entries.size() == 1) {
-      print(cat(label, ": one entry, written ", age_text(entries[0]), "; nothing to compare"));
+      print(cat(label, ": one entry, written ", age_text(newest), "; nothing to compare"));
       continue;
     }
-    print(cat(label, ": missed ", age_text(entries[0]), ", because these changed:"));
-    for (const auto& name : differing_parts(entries[0].key, entries[1].key)) print("  " + name);
+    const auto distance = [&](const CacheEntry& other) {
+      const std::vector<std::string> names = differing_parts(newest.key, other.key);
+      return std::pair(is_another_model(names), names.size());
+    };
+    const CacheEntry& nearest =
+        *std::ranges::min_element(entries.begin() + 1, entries.end(), {}, distance);
+    std::vector<std::string> names = differing_parts(newest.key, nearest.key);
+    const std::string heading = cat(label, ": missed ", age_text(newest));
+    if (is_another_model(names)) {
+      print(heading + ", because it is another model than the earlier entries");
+      continue;
+    }
+    print(cat(heading, "; the nearest entry, ", short_id(nearest), ", differs in:"));
+    const size_t count = names.size();
+    names.resize(std::min(count, kDifferencesShown));
+    for (const std::string& name : names) print("  " + name);
+    if (count > names.size()) print(cat("  and ", count - names.size(), " more"));
   }
 }
 

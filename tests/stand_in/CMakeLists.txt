@@ -1,6 +1,6 @@
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
-Python_add_library(preshape_stand_in MODULE backend.cpp device.cpp)
-preshape_compile_together(preshape_stand_in stand_in backend.cpp device.cpp)
+Python_add_library(preshape_stand_in MODULE autocast.cpp backend.cpp device.cpp)
+preshape_compile_together(preshape_stand_in stand_in autocast.cpp backend.cpp device.cpp)
 target_link_libraries(preshape_stand_in PRIVATE
   preshape::torch "${PRESHAPE_TORCH_LIB}/libtorch_python.so")
 target_include_directories(preshape_stand_in PRIVATE "${PROJECT_SOURCE_DIR}")

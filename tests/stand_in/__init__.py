@@ -19,6 +19,11 @@ def native():
     return importlib.import_module("preshape_stand_in")
 
 
+def _capability(device=None):
+    torch.accelerator.current_stream()  # Like CUDA's answer, this fails in a forked child.
+    return 9, 0
+
+
 def install():
     """For good, so only in a rank's own process."""
     torch.utils.rename_privateuse1_backend(NAME)
@@ -28,6 +33,8 @@ def install():
         is_initialized=lambda: True,
         device_count=lambda: 1,
         current_device=lambda: 0,
+        get_device_capability=_capability,
+        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
         set_device=lambda device: None,
         is_current_stream_capturing=native().is_capturing,
         current_stream=torch.accelerator.current_stream,

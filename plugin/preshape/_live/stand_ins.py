@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_map
 
+from . import attention
+from .autocast import DeviceAutocast
+from .device_queries import answer_for_device
 from .fake_mode import ConstantsStayReal
 
 _CPU = torch.device("cpu")
@@ -18,26 +22,17 @@ _READERS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
 
 
 class StandIns(TorchFunctionMode):
-    """Sends all that names the device to the CPU. It changes this process for good."""
+    """Redirects every use of the stage's device to the CPU. It changes this process for good."""
 
     def __init__(self, fakes: Any, constants: ConstantsStayReal, device: torch.device) -> None:
         super().__init__()
         self._fakes, self._constants = fakes, constants
         self._kind = device.type if device.type != "cpu" else None
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        attention.replace_flex_attention()
+        answer_for_device(device)
         if self._kind is not None and torch.amp.is_autocast_available(self._kind):
-            self._move_autocast(self._kind)
-
-    @staticmethod
-    def _move_autocast(kind: str) -> None:
-        torch.set_autocast_enabled("cpu", torch.is_autocast_enabled(kind))
-        torch.set_autocast_dtype("cpu", torch.get_autocast_dtype(kind))
-        start = torch.autocast.__init__
-
-        def on_cpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
-            start(self, "cpu" if device_type == kind else device_type, *args, **kwargs)
-
-        torch.autocast.__init__ = on_cpu
+            self._autocast = DeviceAutocast(self._kind)
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if is_fake(tensor):
@@ -71,9 +66,12 @@ class StandIns(TorchFunctionMode):
         if isinstance(value, torch.Tensor):
             on_device = not isinstance(value, FakeTensor) and value.device.type == self._kind
             return self.fake(value) if on_device else value
+        # Fake tensors take "cpu:0", which torch.device(x.device.type, 0) gives, for another device.
         if isinstance(value, torch.device):
-            return _CPU if value.type == self._kind else value
-        return _CPU if type(value) is str and value.partition(":")[0] == self._kind else value
+            return _CPU if value.type in (self._kind, "cpu") else value
+        if type(value) is str and value != "cpu" and value.partition(":")[0] in (self._kind, "cpu"):
+            return _CPU
+        return value
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -81,8 +79,17 @@ class StandIns(TorchFunctionMode):
         kwargs = kwargs or {}
         if function in _READERS and self._constants.is_stale(args[0]):
             args = (self.fake(args[0]), *args[1:])
-        if self._kind is not None:
-            if function is getattr(torch.Tensor, self._kind, None):
-                return self._moved(args[0])
-            args, kwargs = tree_map(self._moved, (args, kwargs))
-        return function(*args, **kwargs)
+        if self._kind is None:
+            if "device" in kwargs:
+                kwargs = kwargs | {"device": self._moved(kwargs["device"])}
+            return function(*args, **kwargs)
+        if function in (getattr(torch.Tensor, self._kind, None), torch.Tensor.pin_memory):
+            return self._moved(args[0])
+        # A bare index, such as current_device() gives, names the accelerator.
+        if type(kwargs.get("device")) is int:
+            kwargs = kwargs | {"device": _CPU}
+        if function in (torch.Tensor.to, torch._C._nn._parse_to):
+            args = tuple(_CPU if type(value) is int else value for value in args)
+        args, kwargs = tree_map(self._moved, (args, kwargs))
+        with attention.cpu_kernels() if function in attention.CHOOSE_A_KERNEL else nullcontext():
+            return function(*args, **kwargs)

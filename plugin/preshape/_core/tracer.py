@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from .._live.child import Child, Lost
+from .._live.device_queries import ask_device
 from .._live.trace import Request, failure, trace
 from .host import Stage
 
@@ -16,6 +17,7 @@ class Tracer:
         self._failure = ""
 
     def start(self, stage: Stage, request: Request, background: bool) -> None:
+        ask_device(stage.device)
         try:
             self._child = Child(partial(trace, stage, request), background)
         except OSError as error:

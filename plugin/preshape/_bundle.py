@@ -28,6 +28,8 @@ _MAX_BYTES, _MAX_MANIFEST_BYTES = 1 << 34, 1 << 16
 _LOCK_SECONDS = 300
 # Each bundle and set of folders that this process has dealt with.
 _seen: set[tuple[str, ...]] = set()
+# The bundles whose use is still to be reported, each with whether this rank speaks for its host.
+_unreported: list[tuple[str, bool]] = []
 
 
 class _Miss(Exception):
@@ -71,7 +73,7 @@ def facts_of(device: str) -> dict[str, str]:
 
 
 def use(path: str, device: str, cache_dir: str, speaks: bool) -> None:
-    """Unpacks it into this process's caches. No failure here may cost more than a warning."""
+    """Unpacks the bundle into this process's caches. A failure costs only a warning."""
     from ._native import call
 
     homes = compile_caches(os.environ) | {"preshape": cache_dir}
@@ -92,10 +94,36 @@ def use(path: str, device: str, cache_dir: str, speaks: bool) -> None:
                 # Otherwise Inductor moves Triton's cache into its own.
                 os.environ.setdefault(VARIABLES["triton"], homes["triton"])
         skip_needless_headers()
+        _unreported.append((path, speaks))
     except Exception as error:
         what = "is a miss" if isinstance(error, _Miss) else "cannot be used"
         text = f"the bundle {path} {what}, so the job starts without it: {error}"
-        call("warn" if speaks else "debug", "".join(c if c.isprintable() else "?" for c in text))
+        call("warn" if speaks else "debug", _printable(text))
+
+
+def report_use() -> None:
+    """Call it after each step. After the first, one rank of each host says how the bundle served,
+    and so does any other rank that had to compile."""
+    while _unreported:
+        from ._native import call
+
+        path, speaks = _unreported.pop()
+        hits, misses, bypasses = compile_cache_counts()
+        total, rank = hits + misses + bypasses, sys.modules["torch.distributed"].get_rank()
+        outcome = f"{hits} of its {total} compiles hit" if total else "Inductor compiled nothing"
+        text = f"rank {rank} used the bundle {path}; {outcome}"
+        call("info" if speaks or hits < total else "debug", _printable(text))
+
+
+def compile_cache_counts() -> list[int]:
+    """How many graphs of this process hit Inductor's cache, missed it, and could not use it."""
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    counts = dynamo.counters["inductor"] if dynamo else {}
+    return [counts.get(f"fxgraph_cache_{outcome}", 0) for outcome in ("hit", "miss", "bypass")]
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else "?" for character in text)
 
 
 def skip_needless_headers() -> None:
@@ -131,7 +159,7 @@ def _manifest(archive: zipfile.ZipFile) -> dict[str, Any]:
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, list[zipfile.ZipInfo]]:
-    """By part. Names are checked here, so that none can lead out of its folder."""
+    """Groups the files by cache, and checks that no name leads out of its folder."""
     parts: dict[str, list[zipfile.ZipInfo]] = {part: [] for part in (*VARIABLES, "preshape")}
     for member in archive.infolist():
         names = PurePosixPath(member.filename).parts

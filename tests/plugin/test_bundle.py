@@ -36,7 +36,9 @@ def test_it_is_unpacked_only_when_named_and_only_once(tmp_path):
     bundle, kernel = make(tmp_path), tmp_path / "host/inductor/ab/kernel.py"
     start(tmp_path, None)
     assert not kernel.exists()
-    assert "bundle" not in start(tmp_path, bundle)
+    log = start(tmp_path, bundle)
+    assert log.count("bundle") == 1
+    assert f"rank 0 used the bundle {bundle}; Inductor compiled nothing" in log
     group = json.loads((tmp_path / "host/triton/cd/__grp__kernel.json").read_text())
     assert group == [str(tmp_path / "host/triton/cd/kernel.cubin")]
     kernel.unlink()

@@ -102,6 +102,28 @@ def test_from_a_bundle_alone_a_job_with_changing_lengths_compiles_nothing_anew(d
         assert hits > 0 and misses == 0
 
 
+def test_the_findings_say_what_was_diverted_and_what_was_not_rehearsed():
+    Path("saved").mkdir()
+    files = [Path(name) for name in ("log", "saved/weights", "model.safetensors")]
+    for file in files:
+        file.write_text("from the last job")
+    done = warm("--world-size 4 -o job.zip", "1F1B", "rotates", "compiled", "uncached")
+    assert done.returncode == 0, done.stderr
+    assert [file.read_text() for file in files] == ["from the last job"] * 3
+    assert sorted(os.listdir()) == sorted(
+        ["cache", "job.zip", "log", "model.safetensors", "saved", "tmp"]
+    )
+    for words in (
+        "/log (renamed)",
+        "/saved (deleted)",
+        "/model.safetensors (",
+        "ranks 0-3 will miss the compile cache: the back end of torch.compile has no cache",
+        "the bundle holds no compiled code",
+        "further schedules that were not rehearsed (ScheduleGPipe)",
+    ):
+        assert words in done.stdout
+
+
 @pytest.mark.parametrize(
     ("options", "arguments", "message"),
     [
@@ -125,6 +147,7 @@ def test_a_trainer_that_cannot_be_rehearsed_gets_one_message(options, arguments,
     [
         ("", ["true"], "needs --world-size"),
         ("--world-size 2", ["true"], "ended without loading preshape"),
+        ("--world-size 2", ["absent"], "cannot run absent: No such file"),
         ("--world-size 2 --timeout 1", ["sleep", "600"], "made no progress for 1.00 s"),
         ("--world-size 2 --lengths 9:3", ["true"], "rising ranges"),
         ("--world-size 2 --lengths 1:99999:1", ["true"], "more than 64 lengths"),

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -57,12 +58,26 @@ for index in own:
     torch.manual_seed(index)
     part = Part(index).to(device)
     if "compiled" in quirks:
-        part.block.compile()
+        part.block.compile(backend="aot_eager" if "uncached" in quirks else "inductor")
     if mesh["dp"].size() > 1:
         fully_shard(part, mesh=mesh["dp"])
     stages.append(PipelineStage(part, index, count, device, group=mesh.get_group("pp")))
 schedule = get_schedule_class(name)(stages[0] if count == 2 else stages, 2, loss_fn=nn.MSELoss())
 optimizer = torch.optim.SGD([p for stage in stages for p in stage.submod.parameters()], 0.01)
+if "rotates" in quirks and dist.get_rank() == 0:
+    import torch.distributed.checkpoint as dcp
+
+    evaluation = get_schedule_class("GPipe")(stages[0], 2)
+    Path("log").rename("log.1")
+    shutil.rmtree("saved")
+    Path("saved").mkdir()
+    torch.save(width, "saved/weights")
+    dcp.save(part.state_dict(), checkpoint_id="saved/next", no_dist=True)
+if "rotates" in quirks:
+    from safetensors.torch import save_file
+
+    assert torch.load("saved/weights") == width
+    save_file({"width": torch.tensor(width)}, "model.safetensors")
 if "hangs" in quirks:
     helper = subprocess.Popen(["sleep", "600"], start_new_session=True)
     Path("started").write_text(f"{os.getpid()} {helper.pid}\n")

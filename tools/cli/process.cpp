@@ -66,11 +66,6 @@ pid_t spawn(std::vector<std::string> command, const std::map<std::string, std::s
   return child;
 }
 
-std::string ending_text(bool signalled, int number) {
-  if (signalled) return cat("was ended by signal ", number);
-  return number == 0 ? "" : cat("exited with status ", number);
-}
-
 void end_group(pid_t leader) {
   ::kill(-leader, SIGTERM);
   const auto deadline = std::chrono::steady_clock::now() + kGrace;
@@ -137,34 +132,16 @@ std::string run_process(const std::vector<std::string>& command,
     }
     std::this_thread::sleep_for(kPoll);
   }
-  if (received != 0) throw Interrupted(received);
-  return ending_text(WIFSIGNALED(status),
-                     WIFSIGNALED(status) ? WTERMSIG(status) : WEXITSTATUS(status));
+  throw_if_interrupted();
+  return ending_text(status);
 }
 
-Process::Process(const std::vector<std::string>& command,
-                 const std::map<std::string, std::string>& variables,
-                 const std::filesystem::path& log)
-    : leader_(spawn(command, variables, log)) {}
-
-Process::Process(Process&& other) noexcept : leader_(std::exchange(other.leader_, 0)) {}
-
-Process::~Process() {
-  if (leader_ == 0) return;
-  ::kill(-leader_, SIGKILL);
-  ::waitpid(leader_, nullptr, 0);
+std::string ending_text(int status) {
+  if (WIFSIGNALED(status)) return cat("was ended by signal ", WTERMSIG(status));
+  return WEXITSTATUS(status) == 0 ? "" : cat("exited with status ", WEXITSTATUS(status));
 }
 
-// The leader is not reaped here, so that its number stays ours until the group is killed.
-std::optional<std::string> Process::ending() const {
-  siginfo_t info{};
-  ::waitid(P_PID, leader_, &info, WEXITED | WNOHANG | WNOWAIT);
-  if (info.si_pid == 0) return std::nullopt;
-  return ending_text(info.si_code != CLD_EXITED, info.si_status);
-}
-
-void pause_briefly() {
-  std::this_thread::sleep_for(kPoll);
+void throw_if_interrupted() {
   if (received != 0) throw Interrupted(received);
 }
 

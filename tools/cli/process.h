@@ -1,19 +1,16 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <exception>
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
 namespace preshape::cli {
 
 /// A private folder that is removed with its contents. While it lives, SIGINT, SIGTERM and SIGHUP
-/// do not end this process, but make run_process and pause_briefly throw Interrupted.
-/// At its end, so does any process that a command has left behind.
+/// do not end this process, but make run_process and throw_if_interrupted throw Interrupted.
+/// Its destructor kills any process that a command has left behind.
 class Workspace {
  public:
   Workspace();
@@ -39,23 +36,9 @@ std::string run_process(const std::vector<std::string>& command,
                         const std::map<std::string, std::string>& variables,
                         const std::filesystem::path& log);
 
-/// The same command, in the background. Its process group is killed with this, with no warning, on
-/// which a trainer might save its state.
-class Process {
- public:
-  Process(const std::vector<std::string>& command,
-          const std::map<std::string, std::string>& variables, const std::filesystem::path& log);
-  Process(Process&& other) noexcept;
-  ~Process();
-
-  /// What run_process would return; nothing while it runs.
-  std::optional<std::string> ending() const;
-
- private:
-  pid_t leader_;
-};
-
-void pause_briefly();
+/// What run_process returns for a status that waitpid gave.
+std::string ending_text(int status);
+void throw_if_interrupted();
 /// Shows the end of a command's output.
 void show_log(const std::filesystem::path& log, size_t lines);
 

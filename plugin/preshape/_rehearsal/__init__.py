@@ -1,1 +1,1 @@
-"""The trainer's side of `preshape warm`. tools/cli/warm/director.cpp is the other side."""
+"""The trainer's side of `preshape warm`. tools/cli/warm/launcher.cpp is the other side."""

@@ -28,7 +28,8 @@ class Length:
         return Length(shapes[0], dimension)
 
     def changed(self, value: Any, length: int) -> Any:
-        """`value`, with all that had the first input's length at `length`. Its contents repeat."""
+        """Returns `value` with each size that equals the first input's length changed to `length`,
+        by cutting or repeating the contents."""
         return Arguments((value,), {}).map(lambda _, leaf: self._leaf(leaf, length))[0][0]
 
     def _leaf(self, leaf: Any, length: int) -> Any:

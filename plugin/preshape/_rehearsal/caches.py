@@ -16,7 +16,8 @@ _asked: dict[str, str | None] = {}
 
 
 def stage_compile_caches() -> None:
-    """Call it again once the trainer has had its chance to set the variables."""
+    """Points the compile caches at the folder that becomes the bundle. It is called again at the
+    first step, because the trainer may have set the variables itself."""
     if staging := current().staging:
         for part, name in VARIABLES.items():
             if os.environ.get(name) != (folder := f"{staging}/{part}"):
@@ -27,8 +28,16 @@ def homes() -> dict[str, str]:
     return compile_caches({name: value for name, value in _asked.items() if value})
 
 
+def allow_changes(preshape_cache: str) -> None:
+    """Names the folders in which the launcher is not to divert changes to existing files."""
+    # Inductor keeps its precompiled headers in its default folder, whatever the variable says.
+    folders = [preshape_cache, *compile_caches(os.environ).values(), compile_caches({})["inductor"]]
+    names = b"".join(os.fsencode(os.path.realpath(folder)) + b"\0" for folder in folders)
+    (current().folder.parent / f"caches-{os.getpgid(0)}").write_bytes(names)
+
+
 def hand_hashes_on() -> None:
-    """Inductor hashes the installed PyTorch and Triton, which would take each stage a while."""
+    """Saves Inductor's hashes of PyTorch and Triton, so that later stages need not compute them."""
     if (codecache := sys.modules.get(_CODECACHE)) and hasattr(codecache, "triton_key"):
         publish(current().folder.parent / "hashes", (codecache.torch_key(), codecache.triton_key()))
 

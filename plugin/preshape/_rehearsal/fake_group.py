@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.utils._pytree import tree_leaves
 
+from . import splitting
 from .task import current, publish
 
 # What a rank may broadcast to the ranks that are rehearsed after it, in one call and in all.
@@ -41,16 +42,18 @@ def _rendezvous(_url: str, rank: int = -1, size: int = -1, **_: Any) -> Iterator
 
 
 def _new_group(make: Any, *args: Any, **kwargs: Any) -> Any:
-    """The group goes by the back end's name, so that PyTorch and the trainer act as in the job."""
-    import torch.testing._internal.distributed.fake_pg  # noqa: F401
-
+    """Makes a fake group that reports the real back end and device, so that PyTorch and the
+    trainer act as in the job."""
+    splitting.install()
     current().await_turn()
     call = inspect.signature(make).bind(*args, **kwargs)
-    asked = call.arguments["backend"]
+    asked, device = call.arguments["backend"], call.arguments.get("device_id")
     call.arguments.update(backend=dist.Backend("fake"), backend_options=None, device_id=None)
     group, store = make(*call.args, **call.kwargs)
     if group in c10d._world.pg_map:
         c10d._world.pg_map[group] = asked, c10d._world.pg_map[group][1]
+        if device is not None:
+            group.bound_device_id = device
     return group, store
 
 

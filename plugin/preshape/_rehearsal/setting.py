@@ -5,6 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import weakref
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,10 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._bundle import skip_needless_headers
 from .._import_hook import after_import
 from .._native import Error
-from . import caches, fake_group
+from . import autotuning, caches, fake_group
 from .task import current
 
 _has_begun = False
+_schedules: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -31,12 +34,15 @@ def install() -> None:
     fake_group.install()
     skip_needless_headers()
     after_import("torch.distributed.checkpoint", _keep_checkpoints_local)
+    after_import("torch.distributed.pipelining.schedules", _note_schedules)
+    after_import("torch._inductor.runtime.triton_heuristics", autotuning.make_paths_relative)
     torch.nn.modules.module.register_module_parameter_registration_hook(task.await_turn)
     register_optimizer_step_pre_hook(_refuse_training)
     show = sys.excepthook
 
     def report(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-        # It may be a helper of the trainer that fails, so this counts only if the command ends.
+        # A subprocess of the trainer may be the one that fails, so the launcher reports this only
+        # if the whole command ends.
         task.say(exception=cause_of(error))
         show(kind, error, trace)
 
@@ -48,6 +54,24 @@ def begin() -> None:
     global _has_begun
     _has_begun = True
     gc.freeze()
+
+
+def other_schedules(schedule: Any) -> list[str]:
+    """The class of each schedule that the trainer holds beside `schedule`."""
+    return sorted(type(other).__name__ for other in _schedules if other is not schedule)
+
+
+def _note_schedules() -> None:
+    from torch.distributed.pipelining.schedules import _PipelineSchedule
+
+    start = _PipelineSchedule.__init__
+
+    @wraps(start)
+    def start_and_note(schedule: Any, *args: Any, **kwargs: Any) -> None:
+        start(schedule, *args, **kwargs)
+        _schedules.add(schedule)
+
+    _PipelineSchedule.__init__ = start_and_note
 
 
 def cause_of(error: BaseException) -> str:
@@ -71,7 +95,8 @@ def _refuse_training(optimizer: Any, *_: Any) -> None:
 
 
 def _keep_checkpoints_local() -> None:
-    """A rank can read its part alone. What it saved alone would be damaged, so it saves nothing."""
+    """A rank can load its own part of a checkpoint. A save would lack the other ranks' parts, so
+    nothing is saved."""
     from torch.distributed.checkpoint import Metadata, state_dict_saver, utils
 
     start = utils._DistWrapper.__init__

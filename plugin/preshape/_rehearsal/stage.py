@@ -17,7 +17,6 @@ from .._bundle import facts_of
 from .._core.links import Links
 from .._core.machine import Setup
 from .._core.pipeline import Pipeline
-from .._core.recorder import compiled_graphs
 from .._live import parallel
 from .._live.arguments import Arguments
 from .._live.key import modules_of
@@ -27,8 +26,9 @@ from .._pipelining.host import ScheduleHost
 from .._pipelining.step_runner import StepRunner
 from . import caches, setting
 from .batches import Length
+from .compiled import CompiledGraphs
 from .fake_group import Collectives
-from .solo import SoloStep
+from .single_stage import SingleStageExecutor
 from .task import current
 
 
@@ -52,14 +52,16 @@ class RehearsalRunner(StepRunner):
     ) -> dict[str, Any]:
         task, device = current(), torch.device(stage.device)
         caches.stage_compile_caches()
+        caches.allow_changes(self._settings.cache_dir)
         caches.take_hashes_over()
+        graphs = CompiledGraphs()
         # No group has another rank to link to.
         alone = Links.of(dist.group.WORLD, [dist.get_rank()])
         alone.timeout = lambda: 3600
         Links.of = lambda *_: alone  # type: ignore[method-assign]
         lengths = self._lengths(schedule, stage, arguments) if task.lengths else []
         host = _SingleStageHost(schedule, self._version, stage)
-        pipeline = Pipeline(host, self._solo_setup(host, lengths))
+        pipeline = Pipeline(host, self._single_stage_setup(host, lengths))
         self.mode = pipeline.machine.join()
         if self.mode != "planned":
             raise Error(f"preshape: {host.obstacle()}, so it is left to PyTorch")
@@ -80,19 +82,16 @@ class RehearsalRunner(StepRunner):
                     step = host.step(given)
                     step.told_probe, told = told, None
                     self._describe(host, step)
-                    executor = SoloStep(pipeline, host, step, name, collectives)
+                    executor = SingleStageExecutor(pipeline, host, step, name, collectives)
                     executor.run()
                     flags.mark(schedule, True)
                     if training == first:
                         findings = executor.findings()
-        if compiled_graphs():
+        findings |= graphs.findings()
+        if findings["compiles"]:
             caches.hand_hashes_on()
-        compiler = sys.modules.get("torch._dynamo.utils")
         return findings | {
-            "compiles": compiled_graphs(),
-            "compile_seconds": compiler.calculate_time_spent()["total_wall_time"]
-            if compiler
-            else 0,
+            "other_schedules": setting.other_schedules(schedule),
             "peak_bytes": _peak(device),
             "routes": collectives.routes,
             "reduces": collectives.reduces,
@@ -113,7 +112,7 @@ class RehearsalRunner(StepRunner):
         current().hand_on("lengths", lengths)
         return lengths
 
-    def _solo_setup(self, host: ScheduleHost, lengths: list[Length]) -> Setup:
+    def _single_stage_setup(self, host: ScheduleHost, lengths: list[Length]) -> Setup:
         overrides = self._setup.overrides | {"PRESHAPE_REPORT": "", "PRESHAPE_SAVE_PLAN": ""}
         if staging := current().staging:
             overrides["PRESHAPE_CACHE_DIR"] = f"{staging}/preshape"

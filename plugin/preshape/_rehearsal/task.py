@@ -1,4 +1,4 @@
-"""What this process is to rehearse, and its files for the director and for the next stage."""
+"""What this process is to rehearse, and its files for the launcher and for the next stage."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ class Task:
     evaluate: bool
     # Where the caches are filled, if not where the trainer keeps them.
     staging: str
-    director: int
+    launcher: int
 
     def say(self, **event: Any) -> None:
         with (self.folder / "events").open("a") as file:
             file.write(json.dumps(event) + "\n")
 
     def end(self, **event: Any) -> NoReturn:
-        """Nothing more of the trainer may run: no handler, nor a later line of its shell script."""
+        """Kills the process group, so that no exit handler or later line of a shell script runs."""
         self.say(**event)
         os.killpg(0, signal.SIGKILL)
         os._exit(1)
@@ -50,7 +50,7 @@ class Task:
 
     def _await(self, path: Path) -> Path:
         while not path.exists():
-            if not Path(f"/proc/{self.director}").exists():
+            if not Path(f"/proc/{self.launcher}").exists():
                 self.fail("preshape warm has gone")
             time.sleep(0.02)
         return path

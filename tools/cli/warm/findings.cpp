@@ -2,12 +2,28 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "shape_infer/support/text.h"
 #include "tools/cli/table.h"
 
 namespace preshape::cli {
 namespace {
+
+constexpr size_t kDivertedShown = 10;
+
+// Why a rank of the job will compile although the job was rehearsed.
+constexpr const char* kNoCache =
+    "the back end of torch.compile has no cache, or Inductor's is turned off";
+constexpr const char* kBypassed =
+    "Inductor cannot cache some of the graphs; TORCH_LOGS=torch._inductor.codecache says why";
+constexpr const char* kRouted =
+    "any graph whose sizes follow expert routing was compiled for the sizes that fake collectives "
+    "gave, so it hits only if those sizes are fixed or marked dynamic";
+constexpr const char* kNotRehearsed =
+    "each replica's graphs name its own process groups, and --replicas left these ranks out";
+constexpr const char* kOtherGpu =
+    "a GPU's index is part of Inductor's key, and only GPU 0 was rehearsed; see --nproc-per-node";
 
 std::string bytes_text(double bytes) {
   if (bytes < 1e6) return bytes < 1e3 ? fixed(bytes, 0) + " B" : fixed(bytes / 1e3, 1) + " kB";
@@ -35,27 +51,19 @@ std::string doubt(const Json& result, bool doubtful_inputs) {
   return doubtful_inputs ? "its inputs come from a stage whose outputs are unreliable" : "";
 }
 
-}  // namespace
-
-Json stage_findings(const std::vector<Json>& results) {
-  Json stages = Json::array();
-  bool doubtful = false;
-  for (const Json& result : results) {
-    Json stage;
-    for (const char* field : {"stage", "rank", "boundary", "primed", "not_primed", "compiles",
-                              "compile_seconds", "peak_bytes", "seconds"}) {
-      stage[field] = result.at(field);
-    }
-    doubtful = doubtful && result.at("stage") != 0;
-    const std::string reason = doubt(result, doubtful);
-    doubtful = doubtful || (!reason.empty() && !follows_shapes(result));
-    stage["unreliable"] = reason;
-    stages.push_back(std::move(stage));
+/// "rank 3", or "ranks 2-3, 6-7".
+std::string ranks_text(const Json& ranks) {
+  if (ranks.is_null()) return "every rank whose LOCAL_RANK is not 0";
+  const auto all = ranks.get<std::vector<int64_t>>();
+  std::vector<std::string> runs;
+  for (size_t first = 0, last = 0; first < all.size(); first = ++last) {
+    while (last + 1 < all.size() && all[last + 1] == all[last] + 1) ++last;
+    runs.push_back(first == last ? cat(all[first]) : cat(all[first], '-', all[last]));
   }
-  return stages;
+  return cat(all.size() > 1 ? "ranks " : "rank ", join(runs));
 }
 
-std::string findings_text(const Json& stages) {
+std::string stages_text(const Json& stages) {
   Table table = {{"stage", "rank", "primed", "compiles", "compiling", "peak memory", "boundary",
                   "bytes", "sends"}};
   // The stages that each remark is about.
@@ -92,6 +100,118 @@ std::string findings_text(const Json& stages) {
     notes += cat(indices.size() > 1 ? "stages " : "stage ", join(indices), remark, '\n');
   }
   return cat(aligned(table), notes.empty() ? "" : "\n", notes);
+}
+
+}  // namespace
+
+Json stage_findings(const std::vector<Json>& results) {
+  Json stages = Json::array();
+  bool doubtful = false;
+  for (const Json& result : results) {
+    Json stage;
+    for (const char* field : {"stage", "rank", "boundary", "primed", "not_primed", "compiles",
+                              "compile_seconds", "peak_bytes", "seconds"}) {
+      stage[field] = result.at(field);
+    }
+    doubtful = doubtful && result.at("stage") != 0;
+    const std::string reason = doubt(result, doubtful);
+    doubtful = doubtful || (!reason.empty() && !follows_shapes(result));
+    stage["unreliable"] = reason;
+    stages.push_back(std::move(stage));
+  }
+  return stages;
+}
+
+Json miss_findings(const Job& job, const std::vector<Json>& results) {
+  std::map<std::string, std::set<int64_t>> ranks_by_reason;
+  std::set<int64_t> rehearsed;
+  bool compiled_for_gpu = false;
+  for (const Json& result : results) {
+    const auto rank = result.at("rank").get<int64_t>();
+    rehearsed.insert(rank);
+    if (result.at("compiles") == 0) continue;
+    if (result.at("cached_graphs") == 0 || result.at("uncached_graphs") != 0) {
+      ranks_by_reason[result.at("uncached_graphs") != 0 ? kBypassed : kNoCache].insert(rank);
+    } else if (result.at("routes").get<bool>()) {
+      ranks_by_reason[kRouted].insert(rank);
+    }
+    compiled_for_gpu = compiled_for_gpu || (result.at("cached_graphs") != 0 &&
+                                            result.at("facts").at("the kind of device") != "cpu");
+  }
+  // Replicas that were not rehearsed compile what those that were did.
+  const bool differ = std::ranges::any_of(results, has_rank_specific_graphs);
+  if (differ && std::ssize(rehearsed) < job.world_size) ranks_by_reason[kNotRehearsed];
+  Json misses = Json::array();
+  for (auto& [reason, ranks] : ranks_by_reason) {
+    const bool holds_for_others = reason == kNotRehearsed || ranks == rehearsed;
+    for (int64_t rank = 0; holds_for_others && rank < job.world_size; ++rank) {
+      if (!rehearsed.contains(rank)) ranks.insert(rank);
+    }
+    const bool is_complete = holds_for_others || std::ssize(rehearsed) == job.world_size;
+    misses.push_back({{"ranks", ranks},
+                      {"reason", reason + (is_complete ? "" : " (in the other replicas too)")}});
+  }
+  // Without --nproc-per-node, it is not known which ranks the job puts on a host's other GPUs.
+  if (compiled_for_gpu && !job.each_local_rank) {
+    misses.push_back({{"ranks", nullptr}, {"reason", kOtherGpu}});
+  }
+  return misses;
+}
+
+Json diverted_findings(const std::map<std::string, std::string>& diverted) {
+  Json changes = Json::array();
+  for (const auto& [path, change] : diverted) {
+    changes.push_back({{"path", printable(path)}, {"change", change}});
+  }
+  return changes;
+}
+
+Json warnings(const std::vector<Json>& results, bool bundle_lacks_code) {
+  std::set<std::string> all;
+  if (bundle_lacks_code) {
+    all.insert(
+        "the bundle holds no compiled code, only shapes: nothing was compiled by Inductor or "
+        "Triton");
+  }
+  for (const Json& result : results) {
+    const auto others = result.at("other_schedules").get<std::vector<std::string>>();
+    if (others.empty()) continue;
+    all.insert(cat("the trainer has further schedules that were not rehearsed (",
+                   printable(join(others)), "); only the first to take a step is"));
+  }
+  return all;
+}
+
+std::string diverted_text(const Json& diverted) {
+  if (diverted.empty()) return "";
+  std::string text =
+      "These changes by the trainer were diverted, and the files are as they were:\n";
+  for (size_t index = 0; index < std::min(diverted.size(), kDivertedShown); ++index) {
+    text += cat("  ", diverted[index].at("path").get<std::string>(), " (",
+                text_at(diverted[index], "change"), ")\n");
+  }
+  if (diverted.size() > kDivertedShown) {
+    text += cat("  and ", diverted.size() - kDivertedShown, " more, which --json lists\n");
+  }
+  return text + "Changes to remote storage, or through a server, cannot be diverted.\n";
+}
+
+std::string findings_text(const Json& findings) {
+  std::string remarks;
+  for (const Json& miss : findings.at("misses")) {
+    const std::string reason = text_at(miss, "reason");
+    remarks += cat(ranks_text(miss.at("ranks")), reason.starts_with(kRouted) ? " may" : " will",
+                   " miss the compile cache: ", reason, '\n');
+  }
+  for (const Json& warning : findings.at("warnings")) {
+    remarks += cat("warning: ", warning.get<std::string>(), '\n');
+  }
+  remarks += diverted_text(findings.at("diverted"));
+  const bool has_bundle = !findings.at("bundle").is_null();
+  return cat('\n', stages_text(findings.at("stages")), remarks.empty() ? "" : "\n", remarks,
+             "\nRehearsed in ", duration_text(findings.at("seconds").get<double>()),
+             ". Start the job with PRESHAPE=1",
+             has_bundle ? " and PRESHAPE_BUNDLE=" + text_at(findings, "bundle") : "", '\n');
 }
 
 }  // namespace preshape::cli

@@ -1,14 +1,22 @@
 #pragma once
 
+#include <map>
 #include <string>
 #include <vector>
 
 #include "shape_infer/support/json.h"
+#include "tools/cli/warm/launcher.h"
 
 namespace preshape::cli {
 
-/// The "stages" of docs/warm.md, from what rehearse() returned.
+// These build the fields that docs/warm.md describes. `results` is what rehearse() returned.
 Json stage_findings(const std::vector<Json>& results);
-std::string findings_text(const Json& stages);
+Json miss_findings(const Job& job, const std::vector<Json>& results);
+Json diverted_findings(const std::map<std::string, std::string>& diverted);
+Json warnings(const std::vector<Json>& results, bool bundle_lacks_code);
+
+/// All the findings, for a terminal.
+std::string findings_text(const Json& findings);
+std::string diverted_text(const Json& diverted);
 
 }  // namespace preshape::cli

@@ -11,8 +11,9 @@
 #include "tools/cli/command.h"
 #include "tools/cli/process.h"
 #include "tools/cli/table.h"
-#include "tools/cli/warm/director.h"
+#include "tools/cli/warm/file_view.h"
 #include "tools/cli/warm/findings.h"
+#include "tools/cli/warm/launcher.h"
 
 namespace preshape::cli {
 namespace {
@@ -68,6 +69,7 @@ Job read_job(const Arguments& arguments) {
   job.local_ranks = number("--nproc-per-node", has_gpu ? 1 : job.world_size, job.world_size);
   job.each_local_rank = arguments.has("--nproc-per-node");
   job.processes = number("--jobs", 1, kMaxRanks);
+  job.max_replicas = number("--replicas", kMaxRanks, kMaxRanks);
   job.timeout_seconds = static_cast<double>(number("--timeout", kDefaultTimeout, INT32_MAX));
   job.lengths = read_lengths(arguments);
   job.evaluate = arguments.has("--evaluate");
@@ -102,6 +104,15 @@ void write_bundle(const Job& job, const std::vector<Json>& results, const fs::pa
   }
 }
 
+bool holds_compiled_code(const fs::path& folder) {
+  const std::set<fs::path> extensions = {".py", ".so", ".cubin", ".hsaco", ".spv"};
+  std::error_code absent;
+  return std::ranges::any_of(fs::recursive_directory_iterator(folder, absent),
+                             [&](const fs::directory_entry& entry) {
+                               return extensions.contains(entry.path().extension());
+                             });
+}
+
 int run(const Arguments& arguments) {
   Job job = read_job(arguments);
   const std::optional<fs::path> output = output_path(arguments, "--output");
@@ -109,29 +120,27 @@ int run(const Arguments& arguments) {
   const auto began = std::chrono::steady_clock::now();
   const Workspace workspace;
   if (output) job.staging = workspace.path() / "staging";
-  const std::vector<Json> results = rehearse(job, workspace.path());
+  FileView view(workspace.path());
+  std::vector<Json> results;
+  try {
+    Supervisor supervisor(arguments.has("--in-place") ? nullptr : &view);
+    results = rehearse(job, workspace.path(), supervisor);
+  } catch (...) {
+    tell(diverted_text(diverted_findings(view.diverted())));
+    throw;
+  }
   if (output) write_bundle(job, results, *output);
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
-  const Json stages = stage_findings(results);
-  const Json summary = {{"stages", stages},
-                        {"seconds", seconds},
-                        {"bundle", output ? Json(output->string()) : Json()}};
-  const std::string text =
-      arguments.has("--json")
-          ? pretty(summary)
-          : cat('\n', findings_text(stages), "\nRehearsed in ", duration_text(seconds),
-                ". Start the job with PRESHAPE=1",
-                output ? " and PRESHAPE_BUNDLE=" + printable(output->string()) : "", '\n');
-  std::fputs(text.c_str(), stdout);
-  const auto compiled_for_one_gpu = [](const Json& result) {
-    return result.at("compiles") != 0 && result.at("facts").at("the kind of device") != "cpu";
-  };
-  if (!job.each_local_rank && std::ranges::any_of(results, compiled_for_one_gpu)) {
-    tell(
-        "preshape: warning: only LOCAL_RANK 0 was rehearsed, and Inductor's cache tells a host's "
-        "GPUs apart; see --nproc-per-node\n");
-  }
+  const Json findings = {
+      {"stages", stage_findings(results)},
+      {"misses", miss_findings(job, results)},
+      {"diverted", diverted_findings(view.diverted())},
+      {"warnings", warnings(results, output && !holds_compiled_code(job.staging))},
+      {"seconds", seconds},
+      {"bundle", output ? Json(output->string()) : Json()}};
+  std::fputs((arguments.has("--json") ? pretty(findings) : findings_text(findings)).c_str(),
+             stdout);
   return 0;
 }
 
@@ -147,6 +156,8 @@ const bool kAdded = add_command({
                 {"-o,--output", "FILE", "Pack the caches into a bundle for PRESHAPE_BUNDLE"},
                 {"--jobs", "N", "Stages to rehearse side by side (default 1)"},
                 {"--nproc-per-node", "N", "Rehearse each of a host's N local ranks"},
+                {"--replicas", "N", "The most data-parallel replicas to rehearse (default: all)"},
+                {"--in-place", "", "Let the trainer change and delete existing files"},
                 {"--timeout", "SECONDS",
                  cat("Give up on a stage that makes no progress (default ", kDefaultTimeout, ')')},
                 {"--json", "", "Print the findings as JSON"}},

@@ -21,7 +21,7 @@ from .fake_group import Collectives
 from .task import current
 
 
-class SoloStep(Executor):
+class SingleStageExecutor(Executor):
     """One step. `host` holds just the stage, and `name` tells the step's files from others."""
 
     host: ScheduleHost

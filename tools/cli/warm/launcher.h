@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "shape_infer/support/json.h"
+#include "tools/cli/warm/supervisor.h"
 
 namespace preshape::cli {
 
@@ -16,6 +17,8 @@ struct Job {
   int64_t local_ranks = 1;
   bool each_local_rank = false;
   int64_t processes = 1;
+  /// The most data-parallel replicas to rehearse, if their compiled graphs differ.
+  int64_t max_replicas = 1;
   double timeout_seconds = 0;
   std::vector<int64_t> lengths;
   bool evaluate = false;
@@ -23,8 +26,12 @@ struct Job {
   std::filesystem::path staging;
 };
 
+/// Whether the stage of a result has compiled graphs whose cache keys no other rank shares.
+bool has_rank_specific_graphs(const Json& result);
+
 /// Runs the trainer once for each stage, and returns what each run found, in order. The other side
-/// is preshape/_rehearsal. Throws Error if a stage fails, and Interrupted; no process is left then.
-std::vector<Json> rehearse(const Job& job, const std::filesystem::path& workspace);
+/// is preshape/_rehearsal. Throws Error if a stage fails, and Interrupted.
+std::vector<Json> rehearse(const Job& job, const std::filesystem::path& workspace,
+                           Supervisor& supervisor);
 
 }  // namespace preshape::cli

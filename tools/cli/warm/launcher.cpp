@@ -1,7 +1,8 @@
-#include "tools/cli/warm/director.h"
+#include "tools/cli/warm/launcher.h"
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
 #include <deque>
 #include <fstream>
@@ -32,34 +33,50 @@ struct Turn {
   int64_t rank = 0;
   int64_t stage = 0;
   fs::path folder;
-  Process process;
+  pid_t process = 0;
   std::optional<Clock::time_point> began;
-  /// When it last said something, or still had to wait for the stage before it.
+  /// When it last reported an event, or still had to wait for the stage before it.
   Clock::time_point heard = Clock::now();
   std::string phase;
-  /// The last one that nothing caught.
+  /// The last exception that nothing caught.
   std::string exception;
   size_t events = 0;
 };
 
-/// Rehearses pipelines one after another: that of rank 0, and those of the ranks that differ from
-/// it in their place in a tensor-parallel mesh or on a host.
-class Director {
+/// Rehearses pipelines one after another. It starts with that of rank 0, and those of the ranks
+/// that differ from it in their place in a tensor-parallel mesh or on a host. The other
+/// data-parallel replicas follow only if they could not use the graphs that those compiled.
+class Launcher {
  public:
-  Director(const Job& job, fs::path workspace) : job_(job), workspace_(std::move(workspace)) {
-    for (int64_t rank = 0; rank < (job.each_local_rank ? job.local_ranks : 1); ++rank) {
-      wanted_.push_back(rank);
-    }
-  }
+  Launcher(const Job& job, fs::path workspace, Supervisor& supervisor)
+      : job_(job), workspace_(std::move(workspace)), supervisor_(supervisor) {}
 
   std::vector<Json> run() {
-    for (; !wanted_.empty(); wanted_.pop_front()) {
-      if (!covered_.contains(wanted_.front())) run_pipeline(wanted_.front());
+    int64_t replicas = 0;
+    for (int64_t rank = 0; rank < job_.world_size; ++rank) {
+      if (covered_.contains(rank)) continue;
+      const bool is_required = rank < (job_.each_local_rank ? job_.local_ranks : 1);
+      if (!is_required && (replicas >= job_.max_replicas ||
+                           std::ranges::none_of(results_, has_rank_specific_graphs))) {
+        break;
+      }
+      if (!is_required) {
+        tell(cat("the compiled graphs name their process groups, so the replica of rank ", rank,
+                 " is rehearsed too (see --replicas)\n"));
+      }
+      run_replica(rank);
+      ++replicas;
     }
     return std::move(results_);
   }
 
  private:
+  void run_replica(int64_t member) {
+    for (wanted_ = {member}; !wanted_.empty(); wanted_.pop_front()) {
+      if (!covered_.contains(wanted_.front())) run_pipeline(wanted_.front());
+    }
+  }
+
   void run_pipeline(int64_t member) {
     layout_.clear();
     last_folder_.clear();
@@ -74,9 +91,14 @@ class Director {
         if (place > 0) turn.heard = Clock::now();
         if (place++ < job_.processes && !turn.began) begin(turn);
       }
-      pause_briefly();
+      supervisor_.serve();
+      throw_if_interrupted();
       // A stage that fails takes the later ones with it, and its error is the one to show.
-      turns_.remove_if([this](Turn& turn) { return follow(turn); });
+      turns_.remove_if([this](Turn& turn) {
+        const bool is_over = follow(turn);
+        if (is_over) supervisor_.kill(turn.process);
+        return is_over;
+      });
     }
   }
 
@@ -118,11 +140,11 @@ class Director {
                        {"lengths", job_.lengths},
                        {"evaluate", job_.evaluate},
                        {"staging", job_.staging.string()},
-                       {"director", ::getpid()}};
+                       {"launcher", ::getpid()}};
     write_file(folder / "task.json", one_line(task));
     turns_.push_back(
         {rank, next_stage_++, folder,
-         Process(job_.command, variables(rank, folder / "task.json"), folder / "log")});
+         supervisor_.start(job_.command, variables(rank, folder / "task.json"), folder / "log")});
     last_folder_ = folder;
   }
 
@@ -155,7 +177,7 @@ class Director {
 
   /// Returns whether the turn is over.
   bool follow(Turn& turn) {
-    const std::optional<std::string> ending = turn.process.ending();
+    const std::optional<std::string> ending = supervisor_.ending(turn.process);
     std::ifstream file(turn.folder / "events");
     size_t number = 0;
     for (std::string line; std::getline(file, line) && !file.eof();) {
@@ -203,6 +225,7 @@ class Director {
 
   const Job& job_;
   fs::path workspace_;
+  Supervisor& supervisor_;
   /// Ranks whose pipelines are to be rehearsed, and those of the pipelines that were.
   std::deque<int64_t> wanted_;
   std::set<int64_t> covered_;
@@ -217,8 +240,12 @@ class Director {
 
 }  // namespace
 
-std::vector<Json> rehearse(const Job& job, const fs::path& workspace) {
-  return Director(job, workspace).run();
+bool has_rank_specific_graphs(const Json& result) {
+  return result.at("cached_graphs") != 0 && result.at("graphs_name_ranks").get<bool>();
+}
+
+std::vector<Json> rehearse(const Job& job, const fs::path& workspace, Supervisor& supervisor) {
+  return Launcher(job, workspace, supervisor).run();
 }
 
 }  // namespace preshape::cli

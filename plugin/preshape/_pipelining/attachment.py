@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import _bundle, _compile_keys
 from .._core.host import Step
 from .._core.machine import Machine, Settings, Setup
 from .._core.pipeline import would_prime
@@ -128,7 +129,9 @@ class Attachment:
             dict(zip(_parameters(type(schedule)._step_microbatches), args, strict=False)) | kwargs
         )
         told, self._told_probe = self._told_probe, None
-        return runner.step(schedule, partial(method, *args, **kwargs), arguments, told)
+        result = runner.step(schedule, partial(method, *args, **kwargs), arguments, told)
+        _bundle.report_use()
+        return result
 
     def _initialize(
         self, schedule: Schedule, method: Callable[..., Any], *args: Any, **kw: Any
@@ -159,15 +162,16 @@ class Attachment:
             return None
         warn_of_parted_tie(stages)
         kind = StepRunner
+        if settings.activation == "on":
+            _compile_keys.stabilize()
         if os.environ.get("PRESHAPE_REHEARSAL"):
             from .._rehearsal.stage import RehearsalRunner
 
             kind = RehearsalRunner
         elif settings.bundle and settings.activation == "on":
-            from .._bundle import use
-
             speaks = os.environ.get("LOCAL_RANK", str(dist.get_rank())) == "0"
-            use(settings.bundle, torch.device(stages[0].device).type, settings.cache_dir, speaks)
+            device = torch.device(stages[0].device).type
+            _bundle.use(settings.bundle, device, settings.cache_dir, speaks)
         runner = kind(version, settings, self._setup, self._restored, self._prime_inputs)
         # Stages from pipeline() have no warm-up round to shadow, and a fake group has no peers.
         shadows = settings.activation == "shadow" and any(map(traced.is_traced, stages))

@@ -1,72 +1,27 @@
 """Runs preshape's GPU tests on this host, with no network, and writes results.txt.
 
 Needs PyTorch, pytest, transformers, a C++ compiler, CMake and, for NCCL, the CUDA Toolkit. With no
-GPU it runs the same on Gloo.
+GPU it runs the same on Gloo. With --bench it measures speed instead, and needs no C++ tools but
+the compiler that Triton uses.
 """
 
 from __future__ import annotations
 
 import argparse
 import os
-import signal
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from bench import Benchmark
+from parts import Command, Result, perform
 
 KIT = Path(__file__).resolve().parent
 SOURCE = KIT / "source"
 BUILD = SOURCE / "build" / "dev"
-Command = list[str | Path]
-
-
-@dataclass
-class Result:
-    name: str
-    outcome: str
-    seconds: float
-    output: str
-
-    def line(self) -> str:
-        return f"{self.outcome:8} {self.seconds:4.0f} s  {self.name}"
-
-
-def perform(name: str, command: Command, deadline: float) -> Result:
-    began = time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        try:
-            process = subprocess.Popen(
-                command, cwd=SOURCE, stdout=log, stderr=log, start_new_session=True
-            )
-        except OSError as error:
-            outcome = "FAILED"
-            log.write(f"{error}\n")
-        else:
-            try:
-                outcome = "FAILED" if process.wait(deadline - began) else "passed"
-            except subprocess.TimeoutExpired:
-                outcome = "TOO SLOW"
-            finally:
-                stop(process)
-        log.seek(0)
-        result = Result(name, outcome, time.monotonic() - began, log.read())
-    print(result.line(), flush=True)
-    return result
-
-
-def stop(process: subprocess.Popen[bytes]) -> None:
-    """The first signal lets a launcher end the ranks, which it keeps in sessions of their own."""
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGTERM)
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(5)
-        os.killpg(process.pid, signal.SIGKILL)
 
 
 def pytest(gpus: int, *selection: str) -> Command:
@@ -115,17 +70,32 @@ def job_parts(gpus: int) -> list[dict[str, Command]]:
     files = {
         "transformers models, FSDP2 and DDP": "tests/plugin/test_gpu_jobs.py",
         "a large exported model": "tests/plugin/test_large_example.py",
+        "autocast and attention kernels in a trace": "tests/plugin/test_device_rules.py",
         "preshape warm": "tests/tools/test_warm.py",
     }
     return [{name: pytest(gpus, file)} for name, file in files.items() if gpus]
 
 
+def run_tests(gpus: int, deadline: float) -> list[Result]:
+    def in_turn(parts: dict[str, Command]) -> list[Result]:
+        # A part that hangs leaves each later one half a minute.
+        return [
+            perform(name, command, deadline - 30 * (len(parts) - number), SOURCE)
+            for number, (name, command) in enumerate(parts.items(), 1)
+        ]
+
+    with ThreadPoolExecutor() as pool:
+        lanes = pool.map(in_turn, [python_parts(gpus), cpp_parts(gpus), *job_parts(gpus)])
+        return [result for lane in lanes for result in lane]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=7.5, help="the limit for all of it")
+    parser.add_argument("--bench", action="store_true", help="measure speed, and run no tests")
+    parser.add_argument("--minutes", type=float, help="the limit: 7.5, or 8.5 with --bench")
     parser.add_argument("--results", type=Path, default=KIT / "results.txt")
     args = parser.parse_args()
-    deadline = time.monotonic() + 60 * args.minutes
+    deadline = time.monotonic() + 60 * (args.minutes or (8.5 if args.bench else 7.5))
     gpus = torch.cuda.device_count()
     where = f"NCCL, on {gpus} x {torch.cuda.get_device_name()}" if gpus else "NO GPU: on Gloo"
     heading = f"{where}; PyTorch {torch.__version__}, Python {sys.version.split()[0]}"
@@ -142,19 +112,17 @@ def main() -> int:
         PYTHONPYCACHEPREFIX=f"{KIT}/bytecode",
         PYTHONDONTWRITEBYTECODE="",
     )
-
-    def in_turn(parts: dict[str, Command]) -> list[Result]:
-        results: list[Result] = []
-        for number, (name, command) in enumerate(parts.items()):
-            # A part that hangs leaves each later one half a minute.
-            results.append(perform(name, command, deadline - 30 * (len(parts) - number - 1)))
-        return results
-
-    with ThreadPoolExecutor() as pool:
-        lanes = pool.map(in_turn, [python_parts(gpus), cpp_parts(gpus), *job_parts(gpus)])
-        results = [result for lane in lanes for result in lane]
+    table = []
+    if args.bench:
+        with tempfile.TemporaryDirectory() as folder:
+            benchmark = Benchmark(Path(folder), deadline)
+            benchmark.run()
+        results, table = benchmark.results, ["", benchmark.table(gpus > 0), ""]
+        print(*table, sep="\n")
+    else:
+        results = run_tests(gpus, deadline)
     details = [f"\n===== {result.name} =====\n{result.output}" for result in results]
-    args.results.write_text("\n".join([heading, *map(Result.line, results), *details]))
+    args.results.write_text("\n".join([heading, *table, *map(Result.line, results), *details]))
     print(f"The details are in {args.results}")
     return int(any(result.outcome != "passed" for result in results))
 

@@ -4,10 +4,10 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api import add_arguments, attach, bind, disable, enable
-    from ._exported.clipping import clip_grad_norm_
+    from ._pipelining.ties.clipping import clip_grad_norm_
     from ._exported.loading import load_weights
     from ._exported.stage import stage_module
-    from ._exported.tying import tie_weights
+    from ._pipelining.ties.tying import tie_weights
     from ._native import Error
     from ._plan import Plan, plan
     from ._pretrained.model import PipelinedModel, from_pretrained
@@ -31,7 +31,8 @@ __all__ = [
 
 _HOMES = {"Error": "_native", "Plan": "_plan", "plan": "_plan"}
 _HOMES |= {"stage_module": "_exported.stage", "load_weights": "_exported.loading"}
-_HOMES |= {"clip_grad_norm_": "_exported.clipping", "tie_weights": "_exported.tying"}
+_HOMES |= {"clip_grad_norm_": "_pipelining.ties.clipping"}
+_HOMES |= {"tie_weights": "_pipelining.ties.tying"}
 _HOMES |= {"from_pretrained": "_pretrained.model", "PipelinedModel": "_pretrained.model"}
 
 

@@ -6,7 +6,7 @@ import os
 def autoload() -> None:
     """Runs at the end of every `import torch`, so it does next to nothing when preshape is off."""
     if os.environ.get("PRESHAPE_REHEARSAL"):
-        from ._rehearsal.setting import install
+        from ._warm.setting import install
 
         install()
     if os.environ.get("PRESHAPE", "") not in ("", "0"):

@@ -64,7 +64,7 @@ def test_the_findings_name_the_ranks_that_miss():
 
 def tune(patched):
     """Pickles an autotuner before it has a result, as Inductor does, and then saves the result."""
-    from preshape._rehearsal.autotuning import make_paths_relative
+    from preshape._warm.autotuning import make_paths_relative
     from torch._inductor.runtime import triton_heuristics as tuning
 
     if patched:

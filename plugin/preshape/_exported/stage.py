@@ -52,7 +52,7 @@ def assemble(
     stage = _module_tree(listing["modules"], listing["weights"], tensors)
     stage._describe(listing, nesting, first=index == 0, last=index == count - 1)
     if stage._preshape_tied:
-        from .tied import install
+        from .._pipelining.ties.tied import install
 
         install()
     return stage

@@ -19,7 +19,7 @@ from .. import _bundle, _compile_keys
 from .._core.host import Step
 from .._core.machine import Machine, Settings, Setup
 from .._core.pipeline import would_prime
-from .._exported.parted import warn_of_parted_tie
+from .ties.parted import warn_of_parted_tie
 from .._native import Error, call
 from .._plan import Plan
 from . import flags, overrides, topology, traced, versions
@@ -161,18 +161,18 @@ class Attachment:
             call("warn", f"{reason}; every rank uses the warm-up round instead")
             return None
         warn_of_parted_tie(stages)
-        kind = StepRunner
+        runner_class = StepRunner
         if settings.activation == "on":
             _compile_keys.stabilize()
         if os.environ.get("PRESHAPE_REHEARSAL"):
-            from .._rehearsal.stage import RehearsalRunner
+            from .rehearsal.runner import RehearsalRunner
 
-            kind = RehearsalRunner
+            runner_class = RehearsalRunner
         elif settings.bundle and settings.activation == "on":
             speaks = os.environ.get("LOCAL_RANK", str(dist.get_rank())) == "0"
             device = torch.device(stages[0].device).type
             _bundle.use(settings.bundle, device, settings.cache_dir, speaks)
-        runner = kind(version, settings, self._setup, self._restored, self._prime_inputs)
+        runner = runner_class(version, settings, self._setup, self._restored, self._prime_inputs)
         # Stages from pipeline() have no warm-up round to shadow, and a fake group has no peers.
         shadows = settings.activation == "shadow" and any(map(traced.is_traced, stages))
         if shadows or dist.get_backend(stages[0].group) == "fake":

@@ -13,10 +13,10 @@ from typing import Any
 from torch.distributed.pipelining import schedules
 
 from .._core.machine import Setup
-from .._native import Error, call
+from .._native import call
 from .._patches import Patches
 from .attachment import Attachment
-from .topology import Schedule
+from .topology import Schedule, checked
 
 __all__ = ["Setup"]
 
@@ -122,9 +122,7 @@ def disable() -> None:
 
 
 def attachment_of(schedule: Schedule) -> Attachment | None:
-    if not isinstance(schedule, schedules._PipelineSchedule):
-        raise Error(f"preshape: expected a pipeline schedule, but got {type(schedule).__name__}")
-    _attach_automatically(schedule)
+    _attach_automatically(checked(schedule))
     return vars(schedule).get(_ATTRIBUTE)
 
 

@@ -6,7 +6,11 @@ from typing import TypeAlias
 
 import torch.distributed as dist
 from torch.distributed.pipelining.schedules import _PipelineSchedule
-from torch.distributed.pipelining.stage import _PipelineStageBase
+from torch.distributed.pipelining.stage import PipelineStage, _PipelineStageBase
+
+from .._native import Error
+
+__all__ = ["PipelineStage"]
 
 Schedule: TypeAlias = _PipelineSchedule
 TorchStage: TypeAlias = _PipelineStageBase
@@ -14,6 +18,13 @@ TorchStage: TypeAlias = _PipelineStageBase
 
 def stages_of(schedule: Schedule) -> list[TorchStage]:
     return list(schedule._stages) if hasattr(schedule, "_stages") else [schedule._stage]
+
+
+def checked(schedule: object) -> Schedule:
+    """For an argument that a user has passed."""
+    if not isinstance(schedule, _PipelineSchedule):
+        raise Error(f"preshape: expected a pipeline schedule, but got {type(schedule).__name__}")
+    return schedule
 
 
 def initializer_name(schedule: Schedule) -> str:

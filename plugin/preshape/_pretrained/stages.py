@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.pipelining import PipelineStage
 from transformers.utils.logging import tqdm
 
 from .._exported.names import listed, plain_name
 from .._exported.stage import assemble
 from .._native import Error, call
+from .._pipelining.topology import PipelineStage
 from . import job
 from .export import Export
 from .placement import Placement, Wrap

@@ -30,7 +30,7 @@ struct Job {
 bool has_rank_specific_graphs(const Json& result);
 
 /// Runs the trainer once for each stage, and returns what each run found, in order. The other side
-/// is preshape/_rehearsal. Throws Error if a stage fails, and Interrupted.
+/// is preshape/_warm. Throws Error if a stage fails, and Interrupted.
 std::vector<Json> rehearse(const Job& job, const std::filesystem::path& workspace,
                            Supervisor& supervisor);
 

@@ -13,16 +13,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.pipelining.schedules import _PipelineSchedule
 
-from .._core.links import Links
-from .._live.key import modules_of
-from .._live.parallel import gradients_set_aside, sharded_parameters
-from .._native import Error
-from .._patches import Patches
-from .._pipelining import hooks, overrides, topology
-from .._tensors import dense
-from .names import BY_HAND, local
+from ..._core.links import Links
+from ..._live.key import modules_of
+from ..._live.parallel import gradients_set_aside, sharded_parameters
+from ..._native import Error
+from ..._patches import Patches
+from .. import hooks, overrides, topology
+from ..._tensors import dense
+from ..._exported.names import BY_HAND, local
+from ..topology import Schedule, TorchStage
 
 
 @dataclass
@@ -33,25 +33,18 @@ class Tie:
     parameters: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
-def install(schedule: Any = None) -> None:
+def install(schedule: Schedule | None = None) -> None:
     """For every schedule from now on, and for `schedule`, which exists already."""
     hooks.listen(_watch)
     if schedule is not None:
         _watch(schedule)
 
 
-def _watch(schedule: Any) -> None:
+def _watch(schedule: Schedule) -> None:
     if "_preshape_tied" not in vars(schedule):
         # For each tie, whether its copies here were trainable when its ranks last compared them.
         schedule._preshape_tied = {}
         overrides.wrap(schedule, "step", _step)
-
-
-def stages_of(schedule: Any) -> list[Any]:
-    """The stages of a schedule that a user has passed."""
-    if not isinstance(schedule, _PipelineSchedule):
-        raise Error(f"preshape: expected a pipeline schedule, but got {type(schedule).__name__}")
-    return topology.stages_of(schedule)
 
 
 def trained_parameter(module: nn.Module, name: str, modules: list[nn.Module]) -> torch.Tensor:
@@ -63,7 +56,7 @@ def trained_parameter(module: nn.Module, name: str, modules: list[nn.Module]) ->
     return getattr(owner, leaf) if record is None else record.sharded_param
 
 
-def ties_of(stages: list[Any]) -> list[Tie]:
+def ties_of(stages: list[TorchStage]) -> list[Tie]:
     """The ties in which these stages take part, in the same order on every rank."""
     ties: dict[tuple[tuple[int, ...], int], Tie] = {}
     for stage in stages:
@@ -84,7 +77,7 @@ def ties_of(stages: list[Any]) -> list[Tie]:
     return [ties[key] for key in sorted(ties)]
 
 
-def _is_trained(tie: Tie, schedule: Any) -> bool:
+def _is_trained(tie: Tie, schedule: Schedule) -> bool:
     """A rank whose copy is frozen would leave the others waiting for its gradient."""
     flags = [parameter.requires_grad for parameter in tie.parameters.values()]
     group = topology.group_of(topology.stages_of(schedule)[0])
@@ -99,7 +92,7 @@ def _is_trained(tie: Tie, schedule: Any) -> bool:
     return all(flags)
 
 
-def _step(schedule: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _step(schedule: Schedule, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     stages = topology.stages_of(schedule)
     ties = [tie for tie in ties_of(stages) if schedule._has_backward and _is_trained(tie, schedule)]
     if not ties:
@@ -126,7 +119,7 @@ def _step(schedule: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return result
 
 
-def _sum(tie: Tie, stage: Any) -> torch.Tensor:
+def _sum(tie: Tie, stage: TorchStage) -> torch.Tensor:
     own = [
         dense(torch.zeros_like(parameter) if parameter.grad is None else parameter.grad)
         for parameter in tie.parameters.values()

@@ -13,31 +13,32 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from .._bundle import facts_of
-from .._core.links import Links
-from .._core.machine import Setup
-from .._core.pipeline import Pipeline
-from .._live import parallel
-from .._live.arguments import Arguments
-from .._live.key import modules_of
-from .._native import Error
-from .._pipelining import flags, topology
-from .._pipelining.host import ScheduleHost
-from .._pipelining.step_runner import StepRunner
-from . import caches, setting
-from .batches import Length
-from .compiled import CompiledGraphs
-from .fake_group import Collectives
+from ..._bundle import facts_of
+from ..._core.links import Links
+from ..._core.machine import Setup
+from ..._core.pipeline import Pipeline
+from ..._live import parallel
+from ..._live.arguments import Arguments
+from ..._live.key import modules_of
+from ..._native import Error
+from .. import flags, topology
+from ..host import ScheduleHost
+from ..step_runner import StepRunner
+from ..._warm import caches, setting
+from ..._warm.batches import Length
+from ..._warm.compiled import CompiledGraphs
+from ..._warm.fake_group import Collectives
 from .single_stage import SingleStageExecutor
-from .task import current
+from ..._warm.task import current
+from ..topology import Schedule, TorchStage
 
 
 class RehearsalRunner(StepRunner):
-    def initialize(self, schedule: Any, *_: Any, **__: Any) -> None:
+    def initialize(self, schedule: Schedule, *_: Any, **__: Any) -> None:
         """There is no warm-up round, and nobody to join."""
 
     def step(
-        self, schedule: Any, run: Any, arguments: dict[str, Any], told: bool | None
+        self, schedule: Schedule, run: Any, arguments: dict[str, Any], told: bool | None
     ) -> NoReturn:
         setting.begin()
         try:
@@ -48,7 +49,7 @@ class RehearsalRunner(StepRunner):
         current().end(**findings)
 
     def _rehearse(
-        self, schedule: Any, stage: Any, arguments: dict[str, Any], told: bool | None
+        self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any], told: bool | None
     ) -> dict[str, Any]:
         task, device = current(), torch.device(stage.device)
         caches.stage_compile_caches()
@@ -90,8 +91,9 @@ class RehearsalRunner(StepRunner):
         findings |= graphs.findings()
         if findings["compiles"]:
             caches.hand_hashes_on()
+        others = [each for each in setting.schedules if each is not schedule]
         return findings | {
-            "other_schedules": setting.other_schedules(schedule),
+            "other_schedules": sorted(type(each).__name__ for each in others),
             "peak_bytes": _peak(device),
             "routes": collectives.routes,
             "reduces": collectives.reduces,
@@ -100,7 +102,7 @@ class RehearsalRunner(StepRunner):
             "python": sys.executable,
         }
 
-    def _lengths(self, schedule: Any, stage: Any, arguments: dict[str, Any]) -> list[Length]:
+    def _lengths(self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any]) -> list[Length]:
         """Only the first stage's rank has the first input, so each stage hands these on."""
         if stage.is_first:
             pairs = zip(
@@ -126,7 +128,7 @@ class RehearsalRunner(StepRunner):
 class _SingleStageHost(ScheduleHost):
     """Shows one of the schedule's stages, as if all the pipeline's stages were on this rank."""
 
-    def __init__(self, schedule: Any, version: Any, stage: Any) -> None:
+    def __init__(self, schedule: Schedule, version: Any, stage: TorchStage) -> None:
         super().__init__(schedule, version)
         self.torch_stages = [stage]
         self.stages = [each for each in self.stages if each.index == stage.stage_index]
@@ -135,7 +137,7 @@ class _SingleStageHost(ScheduleHost):
         return [0] * self.torch_stages[0].num_stages
 
 
-def _find_stage(schedule: Any) -> Any:
+def _find_stage(schedule: Schedule) -> Any:
     task, stages = current(), {stage.stage_index: stage for stage in topology.stages_of(schedule)}
     some = next(iter(stages.values()))
     layout = [topology.global_rank(some, index) for index in range(some.num_stages)]
@@ -155,7 +157,7 @@ def _find_stage(schedule: Any) -> Any:
 
 
 @contextmanager
-def _in_mode(schedule: Any, stage: Any, training: bool) -> Iterator[None]:
+def _in_mode(schedule: Schedule, stage: TorchStage, training: bool) -> Iterator[None]:
     """The trainer's first step is run as it is, and the other mode as trainers usually enter it."""
     if training == schedule._has_backward:
         yield

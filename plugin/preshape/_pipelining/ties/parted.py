@@ -8,11 +8,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from .._native import call
-from .names import BY_HAND, plain_name
+from ..._native import call
+from ..._exported.names import BY_HAND, plain_name
+from ..topology import TorchStage
 
 
-def warn_of_parted_tie(stages: list[Any]) -> None:
+def warn_of_parted_tie(stages: list[TorchStage]) -> None:
     """Takes a rank's PipelineStages. Only the last stage of rank 0's pipeline speaks."""
     last = next((stage for stage in stages if stage.is_last and not stage.is_first), None)
     if "transformers" not in sys.modules or last is None or not isinstance(last.submod, nn.Module):

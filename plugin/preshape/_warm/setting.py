@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 import weakref
-from functools import wraps
 from typing import Any
 
 import torch
@@ -19,7 +18,8 @@ from . import autotuning, caches, fake_group
 from .task import current
 
 _has_begun = False
-_schedules: weakref.WeakSet[Any] = weakref.WeakSet()
+# Every schedule that the trainer holds.
+schedules: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def install() -> None:
@@ -34,7 +34,7 @@ def install() -> None:
     fake_group.install()
     skip_needless_headers()
     after_import("torch.distributed.checkpoint", _keep_checkpoints_local)
-    after_import("torch.distributed.pipelining.schedules", _note_schedules)
+    after_import("torch.distributed.pipelining", _note_schedules)
     after_import("torch._inductor.runtime.triton_heuristics", autotuning.make_paths_relative)
     torch.nn.modules.module.register_module_parameter_registration_hook(task.await_turn)
     register_optimizer_step_pre_hook(_refuse_training)
@@ -56,22 +56,10 @@ def begin() -> None:
     gc.freeze()
 
 
-def other_schedules(schedule: Any) -> list[str]:
-    """The class of each schedule that the trainer holds beside `schedule`."""
-    return sorted(type(other).__name__ for other in _schedules if other is not schedule)
-
-
 def _note_schedules() -> None:
-    from torch.distributed.pipelining.schedules import _PipelineSchedule
+    from .._pipelining import hooks
 
-    start = _PipelineSchedule.__init__
-
-    @wraps(start)
-    def start_and_note(schedule: Any, *args: Any, **kwargs: Any) -> None:
-        start(schedule, *args, **kwargs)
-        _schedules.add(schedule)
-
-    _PipelineSchedule.__init__ = start_and_note
+    hooks.listen(schedules.add)
 
 
 def cause_of(error: BaseException) -> str:

@@ -8,22 +8,23 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from .._live.key import modules_of
-from .._native import Error
-from .._runtime import topology
-from .._runtime.links import Links
-from .._tensors import dense
-from .names import BY_HAND, local, plain_name
-from .tied import install, stages_of, ties_of, trained_parameter
+from ..._live.key import modules_of
+from ..._native import Error
+from .. import topology
+from ..._core.links import Links
+from ..._tensors import dense
+from ..._exported.names import BY_HAND, local, plain_name
+from .tied import install, ties_of, trained_parameter
+from ..topology import Schedule
 
 
-def tie_weights(schedule: Any, *names: str) -> None:
+def tie_weights(schedule: Schedule, *names: str) -> None:
     """Makes the parameters with these names one weight, on whichever stages have them.
 
     Call it on every rank, with the same names. All copies take the values of the first name, and
     each `step` then sums their gradients, so that equal optimizers keep them equal.
     """
-    stages = stages_of(schedule)
+    stages = topology.stages_of(topology.checked(schedule))
     if not names or not all(isinstance(name, str) for name in names):
         raise Error(
             "preshape: tie_weights takes the parameters' names, as in "

@@ -11,18 +11,19 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from .._native import Error
-from .tied import stages_of, ties_of
+from ..._native import Error
+from .tied import ties_of
+from ..topology import Schedule, checked, stages_of
 
 
 @torch.no_grad()
-def clip_grad_norm_(schedule: Any, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+def clip_grad_norm_(schedule: Schedule, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
     """Clips the gradients of a schedule's whole model, and returns their norm before clipping.
 
     Call it on every rank, after `step`. It gives what `torch.nn.utils.clip_grad_norm_` gives in one
     process: the norm covers all stages and shards, and a tied weight counts once.
     """
-    stages, norm_type = stages_of(schedule), float(norm_type)
+    stages, norm_type = stages_of(checked(schedule)), float(norm_type)
     if not (max_norm >= 0 and norm_type > 0):
         raise Error(
             "preshape: clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, but got "

@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from .._core import actions
-from .._core.executor import Executor
-from .._core.host import Step
-from .._core.pipeline import Pipeline
-from .._native import call
-from .._nesting import flatten
-from .._patches import Patches
-from .._pipelining.host import ScheduleHost
-from .._pipelining.stage_patches import StagePatches
-from .._tensors import TensorType, dense, type_of
-from .fake_group import Collectives
-from .task import current
+from ..._core import actions
+from ..._core.executor import Executor
+from ..._core.host import Step
+from ..._core.pipeline import Pipeline
+from ..._native import call
+from ..._nesting import flatten
+from ..._patches import Patches
+from ..host import ScheduleHost
+from ..stage_patches import StagePatches
+from ..._tensors import TensorType, dense, type_of
+from ..._warm.fake_group import Collectives
+from ..._warm.task import current
 
 
 class SingleStageExecutor(Executor):

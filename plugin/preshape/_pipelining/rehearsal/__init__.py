@@ -1,0 +1,1 @@
+"""Runs one stage of a PyTorch schedule with no other rank, for `preshape warm`."""

@@ -4,11 +4,11 @@
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from ._api import add_arguments, attach, bind, disable, enable
-    from ._pipelining.ties.clipping import clip_grad_norm_
     from ._exported.loading import load_weights
     from ._exported.stage import stage_module
-    from ._pipelining.ties.tying import tie_weights
     from ._native import Error
+    from ._pipelining.ties.clipping import clip_grad_norm_
+    from ._pipelining.ties.tying import tie_weights
     from ._plan import Plan, plan
     from ._pretrained.model import PipelinedModel, from_pretrained
 

@@ -188,7 +188,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("benchmark", choices=["eager", "compiled", "untraceable", "example", "depth", "trainer"])
+    parser.add_argument(
+        "benchmark", choices=["eager", "compiled", "untraceable", "example", "depth", "trainer"]
+    )
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--hold", type=int, default=0, help="GiB that each rank has written to")
     parser.add_argument("--shared-compile-cache", action="store_true", help="one for both ranks")

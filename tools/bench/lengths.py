@@ -24,7 +24,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 ONE, EARLIER, NEW = (128,) * 4, (120, 144, 96, 152), (136, 104, 160, 112)
 
 
-def train(lengths: tuple[int, ...], cache: str, report: str, options: dict[str, str]) -> list[float]:
+def train(
+    lengths: tuple[int, ...], cache: str, report: str, options: dict[str, str]
+) -> list[float]:
     keep_to_one_core()
     preshape.enable(cache_dir=cache, report=report, **options)
     rank, module = dist.get_rank(), Blocks(COMPILED)
@@ -70,7 +72,9 @@ def second_length(runs: int) -> None:
             with tempfile.TemporaryDirectory() as cache:
                 seconds[name].append(run(name, EARLIER[:2], cache, **options))
     for name, found in seconds.items():
-        print(f"{name:13} two steps {spread(found)} s; / default {ratios(found, seconds['default'])}")
+        print(
+            f"{name:13} two steps {spread(found)} s; / default {ratios(found, seconds['default'])}"
+        )
 
 
 def main() -> None:

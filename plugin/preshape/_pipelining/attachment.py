@@ -19,12 +19,12 @@ from .. import _bundle, _compile_keys
 from .._core.host import Step
 from .._core.machine import Machine, Settings, Setup
 from .._core.pipeline import would_prime
-from .ties.parted import warn_of_parted_tie
 from .._native import Error, call
 from .._plan import Plan
 from . import flags, overrides, topology, traced, versions
 from .host import ScheduleHost
 from .step_runner import StepRunner
+from .ties.parted import warn_of_parted_tie
 from .topology import Schedule
 
 _live: MutableMapping[str, Attachment] = weakref.WeakValueDictionary()

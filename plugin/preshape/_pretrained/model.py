@@ -19,8 +19,8 @@ from .placement import Placement, Wrap
 # The modules that need transformers are imported only when it is used, since it is optional.
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-    from .._pipelining.topology import PipelineStage
 
+    from .._pipelining.topology import PipelineStage
     from .skeleton import Skeleton
     from .stages import LocalStage
 

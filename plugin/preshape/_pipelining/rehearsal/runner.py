@@ -21,16 +21,16 @@ from ..._live import parallel
 from ..._live.arguments import Arguments
 from ..._live.key import modules_of
 from ..._native import Error
-from .. import flags, topology
-from ..host import ScheduleHost
-from ..step_runner import StepRunner
 from ..._warm import caches, setting
 from ..._warm.batches import Length
 from ..._warm.compiled import CompiledGraphs
 from ..._warm.fake_group import Collectives
-from .single_stage import SingleStageExecutor
 from ..._warm.task import current
+from .. import flags, topology
+from ..host import ScheduleHost
+from ..step_runner import StepRunner
 from ..topology import Schedule, TorchStage
+from .single_stage import SingleStageExecutor
 
 
 class RehearsalRunner(StepRunner):
@@ -102,7 +102,9 @@ class RehearsalRunner(StepRunner):
             "python": sys.executable,
         }
 
-    def _lengths(self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any]) -> list[Length]:
+    def _lengths(
+        self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any]
+    ) -> list[Length]:
         """Only the first stage's rank has the first input, so each stage hands these on."""
         if stage.is_first:
             pairs = zip(

@@ -14,11 +14,11 @@ from ..._core.pipeline import Pipeline
 from ..._native import call
 from ..._nesting import flatten
 from ..._patches import Patches
-from ..host import ScheduleHost
-from ..stage_patches import StagePatches
 from ..._tensors import TensorType, dense, type_of
 from ..._warm.fake_group import Collectives
 from ..._warm.task import current
+from ..host import ScheduleHost
+from ..stage_patches import StagePatches
 
 
 class SingleStageExecutor(Executor):

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from ..._native import Error
-from .tied import ties_of
 from ..topology import Schedule, checked, stages_of
+from .tied import ties_of
 
 
 @torch.no_grad()

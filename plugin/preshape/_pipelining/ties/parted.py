@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
-from ..._native import call
 from ..._exported.names import BY_HAND, plain_name
+from ..._native import call
 from ..topology import TorchStage
 
 

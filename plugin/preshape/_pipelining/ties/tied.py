@@ -15,13 +15,13 @@ import torch.distributed as dist
 from torch import nn
 
 from ..._core.links import Links
+from ..._exported.names import BY_HAND, local
 from ..._live.key import modules_of
 from ..._live.parallel import gradients_set_aside, sharded_parameters
 from ..._native import Error
 from ..._patches import Patches
-from .. import hooks, overrides, topology
 from ..._tensors import dense
-from ..._exported.names import BY_HAND, local
+from .. import hooks, overrides, topology
 from ..topology import Schedule, TorchStage
 
 

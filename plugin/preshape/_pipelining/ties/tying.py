@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from ..._core.links import Links
+from ..._exported.names import BY_HAND, local, plain_name
 from ..._live.key import modules_of
 from ..._native import Error
-from .. import topology
-from ..._core.links import Links
 from ..._tensors import dense
-from ..._exported.names import BY_HAND, local, plain_name
-from .tied import install, ties_of, trained_parameter
+from .. import topology
 from ..topology import Schedule
+from .tied import install, ties_of, trained_parameter
 
 
 def tie_weights(schedule: Schedule, *names: str) -> None:

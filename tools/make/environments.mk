@@ -24,9 +24,9 @@ endif
 	  $(shell grep -E '^(numpy|pytest|transformers)' requirements-dev.txt)
 	touch $@
 
-$(ENVIRONMENTS)/trainer-%/ready:
+$(ENVIRONMENTS)/trainer-%/ready: | .venv/bin/uv
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet torch $* pytest pytest-timeout
+	$(INSTALL_IN) $(@D) torch $* pytest pytest-timeout
 	touch $@
 
 # $(call test_in,ENVIRONMENT,TESTS)

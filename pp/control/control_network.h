@@ -30,7 +30,7 @@ class ControlNetwork {
   ControlLinks& links() { return links_; }
 
   std::optional<StoreCall> next_call(const StoreReply& reply);
-  /// In place of a reply, when a call has failed.
+  /// Call this in place of next_call() when a Store call has failed.
   void lose_store(const std::string& cause);
 
   /// Waits up to `patience` for the links, and returns whether they are up. Throws Error, with the
@@ -78,7 +78,7 @@ class ControlNetwork {
   bool closed_ = false;
   bool writing_ = false;
   std::map<int64_t, Detour> detours_;
-  /// Last, so that its thread ends before the rest goes.
+  /// This comes last, so that its thread ends before the other members are destroyed.
   Sockets sockets_;
 };
 

@@ -32,8 +32,8 @@ struct StoreCall {
 using StoreReply = std::optional<std::string>;
 
 /// Rounds in which every rank of a group posts one message and reads all the others, through the
-/// group's Store. A rank polls for the end of a round, and one key outlives it. Keys left by an
-/// earlier attempt at the job are never read.
+/// group's Store. A rank polls for the end of a round, which leaves one key in the Store. Keys left
+/// by an earlier attempt at the job are never read.
 ///
 /// Use it from one thread:
 ///
@@ -50,7 +50,7 @@ class StoreRounds {
   /// Starts a round. `message` has no newline; `phase` names the round in a time-out's message.
   void begin(const std::string& message, std::string phase);
 
-  /// Takes the reply to the last call and gives the next one, or nothing at the end. Throws Error,
+  /// Takes the reply to the last call and gives the next one, or nullopt at the end. Throws Error,
   /// naming the absent ranks, after a time-out. It sleeps between polls, for at most 50 ms.
   std::optional<StoreCall> next(const StoreReply& reply);
 

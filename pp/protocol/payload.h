@@ -36,7 +36,7 @@ struct StageInputs {
   /// Received tensors come first and have no name. An integer argument comes last, as a tensor
   /// whose one size is its value.
   Signature tensors;
-  /// Stands for the other arguments, and is compared as text.
+  /// Describes the other arguments, and is compared as text.
   std::string context;
   /// How many of `tensors` are integers.
   int64_t integers = 0;
@@ -48,16 +48,16 @@ struct StageInputs {
   bool operator==(const StageInputs&) const = default;
 };
 
-/// What the stage before sent, then what the trainer hands to this one.
+/// Joins what the previous stage sent with the trainer's own arguments for this stage.
 StageInputs all_inputs(const Payload& received, const StageInputs& given);
 
-/// Throws Error if no buffer could hold it. A DTensor counts whole.
+/// Throws Error if no buffer could hold it. A DTensor counts with its global shape.
 int64_t byte_count(const BoundTensor& tensor);
 
 /// "float32 [4, 2048]", and the placements of a DTensor.
 std::string describe(const BoundTensor& tensor);
 
-/// The guard. Returns nothing if `stage` may send `actual` to receives that were posted for
+/// Returns nullopt if `stage` may send `actual` to receives that were posted for
 /// `expected`, else a message that names the boundary, the tensor and both types. `source` says
 /// whose expectation it is, such as "the plan says".
 std::optional<std::string> check_outputs(int64_t stage, std::string_view source,

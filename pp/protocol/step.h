@@ -83,7 +83,7 @@ struct Step {
   std::vector<StageStep> stages;
   /// Whether the step is being captured in a CUDA graph, to be replayed without the host.
   bool captured = false;
-  /// Whether the stock trainer would run its probe before this step because of this rank.
+  /// Whether this rank would make the stock trainer run its probe before this step.
   bool stock_probes = false;
   /// The answer that the trainer got, if it has asked whether a probe is still to come.
   std::optional<bool> told_probe;
@@ -126,7 +126,7 @@ struct Connect {};
 struct Compare {
   std::string text;
 };
-/// How to run a stage in a step that may compile. It holds for priming too.
+/// What to tell the compiler while a stage runs or is primed, in a step that may compile.
 struct CompileHint {
   int64_t stage = 0;
   /// For each microbatch, the sizes to compile as dynamic.

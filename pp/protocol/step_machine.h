@@ -76,7 +76,7 @@ class StepMachine {
   const Boundary* downstream(int64_t stage) { return stages_.at(stage).downstream.get(); }
 
   const Setup& setup() const { return setup_; }
-  /// Names the current step in the same words on all ranks.
+  /// A description of the current step, which is the same on all ranks.
   const std::string& step_name() const { return step_name_; }
   StepMode mode() const { return context_.config.mode; }
   /// Whether preshape moves this step's tensors. Otherwise the trainer's own transfers do, and in
@@ -111,7 +111,7 @@ class StepMachine {
     DynamicDims dims;
     std::unique_ptr<Boundary> upstream;
     std::unique_ptr<Boundary> downstream;
-    /// How far the stage has come in this step.
+    /// Which parts of the step's start are done for this stage.
     bool assessed = false;
     bool forecast = false;
     bool hinted = false;

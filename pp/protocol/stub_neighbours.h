@@ -22,7 +22,7 @@ class StubNeighbours {
 
   /// The forecast that the real job will send. Null if that is known only once the step is over.
   Json forecast(bool over) const;
-  /// After the step.
+  /// What the stage really sent. Call it after the step.
   Json outputs() const;
   /// After each step: {"boundary", "primed", "not_primed"}, for all steps so far. docs/warm.md has
   /// the fields.
@@ -36,7 +36,7 @@ class StubNeighbours {
   const Setup* setup_;
   Boundary upstream_;
   int64_t stage_;
-  /// From the first step.
+  /// These are recorded in the first step.
   std::optional<std::string> not_primed_;
   Signature first_;
   std::vector<TensorSpec> formulas_;

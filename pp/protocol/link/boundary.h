@@ -34,7 +34,7 @@ enum class Route : uint8_t {
 
 /// One microbatch's tensors in one direction, as both ends see them.
 struct Crossing {
-  /// The receives. One of no bytes is not posted.
+  /// The types of the receives. One of zero bytes is not posted.
   Signature posted;
   Payload actual;
   /// For each tensor of `actual`.
@@ -59,7 +59,7 @@ struct Forecast {
   std::vector<Prediction> microbatches;
   /// With a plan, for each microbatch: the shapes of the plan's inputs so far.
   std::vector<Shapes> plan_inputs;
-  /// Whether it only says what the stage may send, while that stage is still being traced.
+  /// Whether it is only a guess, sent while the stage is still being traced.
   bool guess = false;
   /// Whether it rests on an earlier run alone. It could then be too large to allocate, so the first
   /// microbatch has a header, and so have all the others if that one was forecast wrongly.
@@ -72,7 +72,7 @@ struct Forecast {
   std::vector<Sizes> varying;
   /// In a step that primes: the shapes of the first stage's first microbatch.
   Shapes first_inputs;
-  /// The last ones that the sender saw. They are sent so that both ends expect the same.
+  /// The last placements that the sender saw, so that both ends expect the same gradients.
   GradientPlacements placements;
 
   bool operator==(const Forecast&) const = default;
@@ -97,21 +97,22 @@ class Boundary {
   /// Forgets the last step.
   void reset();
 
-  /// At the upstream end. Any number of guesses may come before the forecast. `step` names the
-  /// step, so that ranks which are in different steps find out.
+  /// Sends a forecast from the upstream end. Any number of guesses may come before it. `step` names
+  /// the step, so that ranks which are in different steps find out.
   void announce(const std::string& step, Forecast forecast);
   /// In place of a forecast: makes the other end throw Refusal.
   void refuse(const std::string& reason);
-  /// At the downstream end. Throws Error if the neighbour is not in the step that `step` names.
+  /// Reads the forecast at the downstream end. Throws Error if the neighbour is not in the step
+  /// that `step` names.
   bool listen(const std::string& step);
-  /// The newest guess that listen() has met, once.
+  /// Returns the newest guess that listen() has read, and clears it.
   std::optional<Forecast> take_guess() { return std::exchange(guess_, std::nullopt); }
   /// Null until it has been announced or heard.
   const Forecast* forecast() const { return forecast_ ? &*forecast_ : nullptr; }
 
   /// Sends the note, if one is due. Throws Error if it is too large.
   const Crossing& send(Direction direction, int64_t microbatch, Payload actual);
-  /// What to post. It waits only for a header.
+  /// The receives to post. Returns null only while a header is awaited.
   const Signature* receives(Direction direction, int64_t microbatch);
   /// Whether receives() is known, and the same, for the activations of all microbatches.
   bool receives_alike() const;
@@ -122,7 +123,7 @@ class Boundary {
 
   /// Tensors that take Route::kOutOfBand follow their note, in order.
   void send_out_of_band(Direction direction, std::string_view bytes);
-  /// Once arrival() has succeeded.
+  /// Call this only after arrival() has succeeded.
   std::string take_out_of_band(Direction direction, int64_t microbatch);
 
   /// Whether this step has sent or awaited any tensor.

@@ -37,10 +37,11 @@ struct Topic {
   auto operator<=>(const Topic&) const = default;
 };
 
-/// One rank's end of the control links of a process group, whatever the number of its schedules.
+/// One rank's end of the control links of a process group. All the group's schedules share it.
 ///
-/// The ranks form a ring, and a message for any other rank is passed along. Nothing here blocks,
-/// except await(), or does I/O: the owner carries the frames. Any thread may call any method.
+/// The ranks form a ring, and a message for any other rank is passed along. This class does no I/O:
+/// its owner carries the frames. Only await() and failure() can block. Any thread may call any
+/// method.
 class ControlLinks {
  public:
   /// Hands a frame to a neighbour. It must not block, nor call back.
@@ -65,7 +66,7 @@ class ControlLinks {
   /// Stops the job on all ranks. Only the first reason counts.
   void abort(const std::string& reason);
   /// Empty unless a rank has stopped the job. After a transfer has failed, give some `patience`,
-  /// since the reason travels by another way.
+  /// since the reason travels on the control links and may come later.
   std::string failure(std::chrono::duration<double> patience = {}) const;
 
   /// Numbers the schedules of the group, which all ranks start in one order.
@@ -74,7 +75,8 @@ class ControlLinks {
   int64_t steps() const;
   void end_step();
 
-  /// Pins a notice for all ranks. Unless `urgent`, it is sent only when one asks, by caught_up().
+  /// Publishes a notice, which is a key and a value that all ranks can read. Unless it is `urgent`,
+  /// it is sent only when a rank calls caught_up().
   void post(const std::string& key, const std::string& value, bool urgent);
   /// Says that the notices whose keys start with `prefix` are no longer needed here. They are
   /// dropped once several more have been retired, since another rank may still ask for them.
@@ -83,8 +85,8 @@ class ControlLinks {
   std::map<std::string, std::string> board() const;
   /// Changes whenever a notice arrives.
   int64_t notices() const;
-  /// Whether board() is complete. The first call after a step asks the others, who answer when they
-  /// end that step, wherever their trainers are by then.
+  /// Whether board() is complete. The first call after a step asks the others, which answer once
+  /// they have ended that step, without their trainers' help.
   bool caught_up();
 
   /// Changes whenever anything arrives.
@@ -132,7 +134,7 @@ class ControlLinks {
   std::vector<int64_t> answered_;
 };
 
-/// An exchange in which every rank of a group says one thing and hears all the others.
+/// An all-gather of one message from each rank, which never blocks.
 class Round {
  public:
   Round(ControlLinks& links, std::string_view message) : links_(&links) {
@@ -152,8 +154,8 @@ class Round {
 /// The error for a rank that has sent nothing for `seconds`.
 std::string silence(const ControlLinks& links, int64_t rank, std::string_view what, double seconds);
 
-/// One message, and a whole Round, for a caller that may block. They throw Error, naming the rank
-/// that stays silent.
+/// These block until one message, or a whole Round, has come. After the time-out they throw Error,
+/// naming the silent rank.
 std::string receive(ControlLinks& links, int64_t from, Topic topic, std::string_view what,
                     double timeout_seconds);
 std::vector<std::string> exchange(ControlLinks& links, std::string_view message,

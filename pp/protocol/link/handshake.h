@@ -8,7 +8,7 @@
 
 namespace preshape {
 
-/// The round with which a schedule's first step begins. It shows that the ranks run one job.
+/// The round that begins a schedule's first step. It checks that all ranks run the same job.
 class Handshake {
  public:
   Handshake(ControlLinks& links, const Setup& setup);

@@ -4,8 +4,9 @@
 #include <string>
 #include <string_view>
 
-/// The bytes of a control message: 64-bit words and counted text. Both ends run one version of
-/// preshape, so this is no format. Nothing in a message is ever executed.
+/// The bytes of a control message: 64-bit words, and text after its length. Both ends run one
+/// version of preshape, so the layout may change in any release. Nothing in a message is ever
+/// executed.
 namespace preshape {
 
 class Writer {

@@ -18,7 +18,7 @@ struct Case {
   /// The sizes that the stage's modules are called with, where they are not constant.
   std::vector<Expr> inner;
 
-  /// Nothing if the case does not cover these inputs.
+  /// Returns nullopt if the case does not cover these inputs.
   std::optional<Payload> outputs(const StageInputs& inputs) const;
 };
 
@@ -27,8 +27,7 @@ void from_json(const Json& json, Case& traced);
 
 /// Builds a case from a tracer's findings: {"inputs": one list of sizes for each tensor of
 /// `inputs`, "outputs": tensors, "ranges": {symbol: [min, max]}, "conditions": texts}, and
-/// optionally "nesting" and "inner". Throws Error if they cannot be
-/// read, or do not cover `inputs` themselves.
+/// optionally "nesting" and "inner". Throws Error if they cannot be read, or do not cover `inputs`.
 Case make_case(const StageInputs& inputs, const Json& findings);
 
 }  // namespace preshape

@@ -18,12 +18,12 @@ struct Checkpoint {
 };
 
 std::string checkpoint_text(const Checkpoint& checkpoint);
-/// Throws Error on a damaged or newer one.
+/// Throws Error if the text is damaged, or has a newer format.
 Checkpoint parse_checkpoint(std::string_view text);
-/// One of Checkpoint::entries.
+/// Returns the text of one of Checkpoint::entries.
 std::string entry_text(const StageEntry& entry, const std::string& label, const std::string& id);
 
-/// Where one rank keeps its predictors between runs.
+/// Keeps one rank's stage entries between runs.
 ///
 /// Replicas of a stage share one cache entry for as long as they agree. A rank that has corrected
 /// or contradicts that entry keeps one of its own, so that no replica undoes another's.
@@ -32,7 +32,7 @@ class EntryStore {
   /// `rank` is the global one.
   EntryStore(std::filesystem::path folder, int64_t rank) : cache_(std::move(folder)), rank_(rank) {}
 
-  /// Makes these entries hits, unless the cache has corrected them since.
+  /// Adds a checkpoint's entries. open() uses them unless this rank has cached a correction.
   void restore(const std::map<std::string, std::string>& entries);
   const std::map<std::string, std::string>& restored() const { return restored_; }
 

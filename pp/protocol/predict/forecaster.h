@@ -61,7 +61,7 @@ class Forecaster {
   const std::string& miss() const { return miss_; }
 
  private:
-  /// An entry with its place in the cache.
+  /// An entry with its cache key.
   struct OpenEntry {
     std::optional<CacheKey> key;
     std::shared_ptr<StageEntry> entry;

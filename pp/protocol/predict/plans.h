@@ -6,7 +6,7 @@
 
 #include "pp/protocol/predict/case.h"
 
-/// Between a whole pipeline's plan and its stages.
+/// Splits a pipeline's plan by stage, and joins the stages' cases into a plan.
 namespace preshape {
 
 /// What one stage needs of a plan: the inputs of the stages up to it, and its own boundary.
@@ -28,7 +28,7 @@ class PlanShare {
 /// Throws Error if one does not take what the one before it gives.
 Plan join_cases(const std::vector<Case>& cases);
 
-/// Names the first boundary at which two plans part, and says how, as "boundary 1 ...".
+/// Names the first boundary at which two plans differ, and says how, as "boundary 1 ...".
 std::string difference(const Plan& left, const Plan& right);
 
 }  // namespace preshape

@@ -28,8 +28,8 @@ struct Prediction {
 /// method that takes inputs wants them as canonical() returns them.
 class StageEntry {
  public:
-  /// Notes the context. After several different ones, contexts are no longer told apart: one that
-  /// keeps changing is a rate or a name, and if it does move the boundary, corrections show that.
+  /// Records a StageInputs::context. After several different ones, contexts are ignored: an
+  /// argument that keeps changing is usually a rate or a name, and corrections show if it matters.
   void meet(const std::string& context);
   StageInputs canonical(StageInputs inputs) const;
 
@@ -40,13 +40,13 @@ class StageEntry {
   /// The traced case, or else the fitted one.
   const Case* formula(const StageInputs& inputs) const;
   bool has_seen(const StageInputs& inputs) const;
-  /// Whether a real forward of this run has borne out the prediction for these inputs.
+  /// Whether a real forward of this run has confirmed the prediction for these inputs.
   bool is_confirmed(const StageInputs& inputs) const;
   /// Why such inputs cannot be traced; empty if they can.
   std::string obstacle(const StageInputs& inputs) const;
   bool varies(const StageInputs& inputs) const;
   bool empty() const { return cases_.empty() && families_.empty() && !profiles_; }
-  /// Whether the stage could be given such inputs, for all that is known.
+  /// False if the stage is known to take only other families of inputs.
   bool expects(const StageInputs& inputs) const { return families_.empty() || find(inputs); }
 
   /// False once tracing has failed, has proved useless or has been done often enough.
@@ -66,7 +66,7 @@ class StageEntry {
   int64_t changes() const { return changes_; }
   /// When something was last disproved, in microseconds since the Unix epoch; else 0.
   int64_t corrected() const { return corrected_; }
-  /// Whether the two cannot be of one stage.
+  /// Whether the two entries disagree about the outputs for some inputs.
   bool contradicts(const StageEntry& other) const;
   void merge(const StageEntry& other);
 
@@ -85,7 +85,7 @@ class StageEntry {
     std::optional<Case> fitted;
     /// How often this run has seen the same inputs give other outputs.
     int moves = 0;
-    /// The inputs that this run has really met; the newest only.
+    /// The most recent input shapes of this run's real forwards.
     std::deque<Shapes> met;
   };
   struct Traced {

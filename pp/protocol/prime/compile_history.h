@@ -10,7 +10,7 @@ namespace preshape {
 /// A place in a StageInputs: a tensor and one of its dimensions.
 using Dimension = std::pair<size_t, size_t>;
 using Dimensions = std::set<Dimension>;
-/// Sizes by their value, since that is all that survives the eager code between compiled blocks.
+/// Sizes are identified by value, since a mark is lost in the eager code between compiled blocks.
 using Sizes = std::set<int64_t>;
 
 /// How the compiler treats a size other than 0 and 1, which are always static.
@@ -24,7 +24,7 @@ enum class Dynamism : uint8_t {
   kAlways,
 };
 
-/// The inputs that a stage is taken to have been compiled for.
+/// The inputs that a stage is assumed to have been compiled for.
 class Compilations {
  public:
   /// `setting` stands for all else that a compiled graph depends on, such as the mode.
@@ -45,22 +45,22 @@ class Compilations {
   std::vector<Pattern> patterns_;
 };
 
-/// What one module has met in this process. It outlives schedules, which some trainers rebuild for
-/// each batch.
+/// The inputs that one module has had in this process. It outlives schedules, which some trainers
+/// rebuild for each batch.
 class CompileHistory {
  public:
   bool has_run(bool training) const { return modes_.contains(training); }
   bool has_run() const { return !modes_.empty(); }
   void note_run(bool training) { modes_.insert(training); }
 
-  /// Takes over what an earlier run has left.
+  /// Adopts the profiles that an earlier run has cached.
   void inherit(bool training, const InputProfiles& profiles);
   /// The dimensions that have varied lately, or have another size than they last had.
   Dimensions varying(bool training, const StageInputs& inputs) const;
   /// Null unless some integers are known to be valid for these inputs.
   const InputProfile* valid_values(const StageInputs& inputs, const Signature& received) const;
 
-  /// After a step, with the real inputs of its microbatches.
+  /// Call these after a step, with the real inputs of its microbatches.
   void observe(bool training, const std::vector<StageInputs>& microbatches);
   void observe(bool training, const StageInputs& inputs, const Signature& received,
                const std::vector<ValueRange>& ranges);
@@ -84,7 +84,7 @@ class CompileHistory {
   int64_t changes_ = 0;
 };
 
-/// Where two lists of shapes of one layout differ. Nothing if either is empty.
+/// The dimensions in which two lists of shapes of one layout differ; none if either is empty.
 Dimensions differences(const Shapes& left, const Shapes& right);
 
 }  // namespace preshape

@@ -25,7 +25,7 @@ class DynamicDims {
   bool any_varies() const;
   /// One microbatch for each new kind of shape, in rising order.
   const std::vector<int64_t>& fresh() const { return fresh_; }
-  /// Those of them for which hint() needs a trace, to find the sizes inside the stage.
+  /// The fresh() microbatches for which hint() needs a trace, to find the sizes inside the stage.
   const std::vector<int64_t>& untraced() const { return untraced_; }
   /// The forecast that assess() was given.
   const Prediction& received(int64_t microbatch) const { return received_.at(microbatch); }

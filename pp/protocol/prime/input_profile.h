@@ -28,7 +28,7 @@ struct InputProfile {
   bool operator==(const InputProfile&) const = default;
 };
 
-/// By layout_of() the inputs.
+/// The key is layout_of(inputs).
 using InputProfiles = std::map<std::string, InputProfile>;
 
 /// Equal for inputs whose tensors have the same names, dtypes and numbers of dimensions.

@@ -10,7 +10,7 @@
 /// No analysis can show that an extra run of a user's code is harmless. But a trainer that works
 /// without preshape already tolerates one such run: the probe of the warm-up round. So by default
 /// priming takes the place of that probe and of nothing else, on every stage or on none.
-/// PRESHAPE_PRIME=1 is the user's word that other runs are harmless too.
+/// With PRESHAPE_PRIME=1 the user vouches that other runs are harmless too.
 namespace preshape {
 
 /// What decides whether a step is primed. Each fact holds for the job if it holds on any rank.
@@ -29,7 +29,7 @@ struct PrimeFacts {
 
   /// The facts on one rank.
   static PrimeFacts of(const Step& step, Priming setting);
-  /// The rule.
+  /// Whether every stage is primed in this step.
   bool primes() const {
     if (stock_probes && expected) return true;
     return !forbidden && first_call && (!unforced || (stock_probes && wanted));

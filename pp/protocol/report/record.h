@@ -41,8 +41,8 @@ struct BoundaryRecord {
   int64_t boundary = 0;
   /// "promised", "inferred", "learnt", "bounded" or "unknown": the weakest of its microbatches'.
   BoundaryState state = BoundaryState::kUnknown;
-  /// Microbatches, and gradients of DTensors, that had a note; whose note had to come before the
-  /// receives; and whose forecast was wrong.
+  /// These count the microbatches, and gradients of DTensors, that had a note, that had a header,
+  /// and that were forecast wrongly.
   int64_t notes = 0;
   int64_t headers = 0;
   int64_t corrections = 0;
@@ -82,7 +82,7 @@ struct StepRecord {
   int64_t compiles = 0;
 };
 
-/// The present, as a Span counts it.
+/// Seconds since the Unix epoch.
 double seconds_now();
 double seconds_in(const std::vector<Span>& spans, std::string_view phase);
 

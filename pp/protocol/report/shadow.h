@@ -6,7 +6,7 @@
 
 namespace preshape {
 
-/// Shadow mode's two questions: can PyTorch run a step at all, and what would preshape have saved?
+/// In shadow mode, finds whether PyTorch can run a step, and how much time preshape would save.
 class Shadow {
  public:
   /// Why the fixed shapes of PyTorch's round would not carry the stage's outputs in this step;
@@ -21,7 +21,7 @@ class Shadow {
   /// Each rank sends its costs() to the others, and passes all ranks' to add_up().
   std::string costs(const std::vector<const StageStep*>& stages, Priming setting);
   void add_up(const std::vector<std::string>& costs);
-  /// Ends the step: says how it went, if that is news.
+  /// Ends the step. It logs a disagreement, or else the saving in an opening step.
   ShadowRecord conclude(const StepRecord& record, bool opening);
 
  private:

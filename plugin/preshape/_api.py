@@ -95,11 +95,12 @@ def attach(
     plan: Plan | str | os.PathLike[str] | None = None,
     prime_inputs: Sample | Mapping[int, Sample] | None = None,
 ) -> Attachment:
-    """Takes over the start-up of one schedule, and patches nothing else.
+    """Takes over the start-up of one schedule, and leaves other schedules to PyTorch.
 
-    Without `plan`, the stages are traced at their first step. `prime_inputs` is a valid sample of
-    what this rank's stage receives, or a mapping from stage index to such a sample; on a cold
-    start, a stage that receives integers needs one to be primed. The result can be checkpointed.
+    Without `plan`, preshape finds the shapes itself. `prime_inputs` is a valid sample of what this
+    rank's stage receives, or a mapping from stage index to such a sample. Without one, on a cold
+    start, a stage that receives integers is primed only after the stage before it. The result can
+    be checkpointed.
     """
     from ._pipelining import hooks
 

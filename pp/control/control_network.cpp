@@ -181,10 +181,8 @@ std::optional<StoreCall> ControlNetwork::next_call(const StoreReply& reply) {
 
 void ControlNetwork::lose_store(const std::string& cause) {
   std::unique_lock lock(mutex_);
-  failure_ =
-      cat("the job's Store stopped answering; its host, rank 0 unless the launcher holds it, "
-          "has probably died (",
-          cause, ')');
+  failure_ = cat("the job's Store stopped answering (", cause,
+                 "); its host is rank 0, unless the launcher holds it");
   changed_.notify_all();
   std::vector<int64_t> peers;
   peers.reserve(detours_.size());

@@ -185,7 +185,7 @@ def test_a_new_length_is_primed_only_on_request(prime, late):
     outcomes = run(2, train, [5, 7, 1, 9], [None, counting], PRESHAPE_PRIME=prime)
     assert [count for _, count in values(outcomes)] == [2 * late] * 2
     assert (
-        logs(outcomes).count("compiles stage after stage in this step; with PRESHAPE_VAR") == late
+        logs(outcomes).count("this step compiles stage after stage; set PRESHAPE_VAR") == late
     )
 
 

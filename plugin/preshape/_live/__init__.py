@@ -1,1 +1,1 @@
-"""Live stages: describing, tracing and priming a module without leaving a trace."""
+"""Describes and traces a live module, and changes nothing in it."""

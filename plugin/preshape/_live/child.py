@@ -106,7 +106,7 @@ class Child:
             if state != "S" or (ticks, len(self._text)) != self._progress[0]:
                 self._progress = ((ticks, len(self._text)), time.monotonic())
             if time.monotonic() - self._progress[1] > _STALL_SECONDS:
-                return "stood still, probably at a lock that another thread holds", True
+                return "made no progress, probably waiting for another thread's lock", True
             return None
         code, exited = ending.si_status, ending.si_code == os.CLD_EXITED
         how = f"status {code}" if exited else signal.strsignal(code)

@@ -10,7 +10,8 @@
 
 namespace preshape {
 
-PRESHAPE_JSON_FIELDS(PrimeFacts, forbidden, unforced, first_call, wanted, stock_probes, expected)
+PRESHAPE_JSON_FIELDS(PrimeFacts, forbidden, unforced, first_call, wanted, stock_probes, expected,
+                     unexpected)
 
 namespace {
 
@@ -74,10 +75,11 @@ bool use_forecast(const StageStep& step, const Prediction& received, action::Pri
 }  // namespace
 
 PrimeFacts PrimeFacts::of(const Step& step, Priming setting) {
-  PrimeFacts facts{.forbidden = setting == Priming::kNever || step.told_probe == false,
+  PrimeFacts facts{.forbidden = setting == Priming::kNever,
                    .unforced = setting != Priming::kAlways,
                    .stock_probes = step.stock_probes,
-                   .expected = step.told_probe == true};
+                   .expected = step.told_probe == true,
+                   .unexpected = step.told_probe == false};
   for (const StageStep& stage : step.stages) {
     if (stage.history->has_run(step.training)) continue;
     facts.first_call = true;
@@ -123,6 +125,8 @@ std::string PrimePolicy::why_not() const {
   if (facts_.primes()) return "";
   if (facts_.forbidden) return "PRESHAPE_PRIME=0";
   if (!facts_.wanted) return "the stages are eager and on the CPU, so they need no priming";
+  if (facts_.unexpected && facts_.stock_probes)
+    return "the trainer was told that no probe is coming, when its stages needed no priming";
   return "PyTorch would run no probe here, as when shapes are declared; PRESHAPE_PRIME=1 primes "
          "the stages anyway";
 }
@@ -132,8 +136,8 @@ bool PrimePolicy::meet_new_shape(const DynamicDims& dims) {
   if (!opening_ && dims.any_varies() && links_->rank() == setup_->stage_ranks[0] &&
       setup_->settings.varying_dims.empty() && !std::exchange(has_advised_, true)) {
     log::info(
-        "a new input size compiles stage after stage in this step; with PRESHAPE_VARYING_DIMS, "
-        "such as 1 for the length, the first step compiles for all sizes");
+        "an input size has changed, so this step compiles stage after stage; set "
+        "PRESHAPE_VARYING_DIMS (1 for the length) to compile for all sizes in the first step");
   }
   return false;
 }

@@ -15,7 +15,7 @@ namespace preshape {
 
 /// What decides whether a step is primed. Each fact holds for the job if it holds on any rank.
 struct PrimeFacts {
-  /// PRESHAPE_PRIME is 0, or the trainer was told that no probe is coming.
+  /// PRESHAPE_PRIME is 0.
   bool forbidden = false;
   /// PRESHAPE_PRIME is not 1.
   bool unforced = false;
@@ -26,13 +26,15 @@ struct PrimeFacts {
   bool stock_probes = false;
   /// The trainer was told that a probe is coming, and may rely on it.
   bool expected = false;
+  /// The trainer was told that none is coming.
+  bool unexpected = false;
 
   /// The facts on one rank.
   static PrimeFacts of(const Step& step, Priming setting);
   /// Whether every stage is primed in this step.
   bool primes() const {
     if (stock_probes && expected) return true;
-    return !forbidden && first_call && (!unforced || (stock_probes && wanted));
+    return !forbidden && !unexpected && first_call && (!unforced || (stock_probes && wanted));
   }
 };
 

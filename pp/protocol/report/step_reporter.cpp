@@ -72,7 +72,7 @@ std::optional<Action> StepReporter::log_summary() {
     seconds = std::max(seconds, summary.at("seconds").get<double>());
   }
   const size_t count = setup_->stage_ranks.size();
-  const std::string outcome = setup_->plan ? cat("hit: the given plan covers ", count, " stages")
+  const std::string outcome = setup_->plan     ? cat("the given plan covers ", count, " stages")
                               : misses.empty() ? cat("cache hit for ", count, " stages")
                                                : cat("cache miss for ", first_few(misses));
   log::info(cat(outcome, " in ", std::llround(seconds * 1e3), " ms"));

@@ -104,8 +104,12 @@ class PrimeRun:
                 whole = not self._replicas.used_other_groups() and state.is_restorable()
             if self._replicas.gather(str(whole)) == ["True"] and state is not None:
                 state.restore()
-            elif state is not None and not self._replaces_probe:
-                state.restore_buffers()
+            elif state is not None:
+                call(
+                    "debug", "the stages' state stays as priming left it, as it would after a probe"
+                )
+                if not self._replaces_probe:
+                    state.restore_buffers()
 
     def close(self) -> None:
         """Ends a run that an exception has interrupted."""

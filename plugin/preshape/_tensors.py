@@ -123,15 +123,15 @@ class Layouts:
         """`meshes` keeps those that were found, from step to step."""
         self._stage, self._meshes, self.device = stage, meshes, stage.device
 
-    def local_shape(self, kind: TensorType) -> Sequence[Any]:
-        if kind.sharding is None:
-            return kind.shape
-        mesh, placements = self.place(kind.sharding)
-        if any(name.startswith("strided") for name in kind.sharding.placements):
+    def local_shape(self, tensor_type: TensorType) -> Sequence[Any]:
+        if tensor_type.sharding is None:
+            return tensor_type.shape
+        mesh, placements = self.place(tensor_type.sharding)
+        if any(name.startswith("strided") for name in tensor_type.sharding.placements):
             from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-            return compute_local_shape_and_global_offset(kind.shape, mesh, placements)[0]
-        shape = list(kind.shape)
+            return compute_local_shape_and_global_offset(tensor_type.shape, mesh, placements)[0]
+        shape = list(tensor_type.shape)
         for count, index, placement in zip(
             mesh.shape, mesh.get_coordinate(), placements, strict=True
         ):
@@ -144,24 +144,26 @@ class Layouts:
                     shape[placement.dim] = max(0, min(chunk, size - chunk * index))
         return shape
 
-    def local_bytes(self, kind: TensorType) -> int:
-        return math.prod(self.local_shape(kind)) * kind.dtype.itemsize
+    def local_bytes(self, tensor_type: TensorType) -> int:
+        return math.prod(self.local_shape(tensor_type)) * tensor_type.dtype.itemsize
 
-    def local(self, kind: TensorType, factory: Any = torch.empty) -> torch.Tensor:
-        return factory(self.local_shape(kind), dtype=kind.dtype, device=self.device)
+    def local(self, tensor_type: TensorType, factory: Any = torch.empty) -> torch.Tensor:
+        return factory(self.local_shape(tensor_type), dtype=tensor_type.dtype, device=self.device)
 
-    def wrap(self, local: torch.Tensor, kind: TensorType) -> torch.Tensor:
-        if kind.sharding is None:
+    def wrap(self, local: torch.Tensor, tensor_type: TensorType) -> torch.Tensor:
+        if tensor_type.sharding is None:
             return local
-        shape = torch.Size(kind.shape)
-        mesh, placements = self.place(kind.sharding)
+        shape = torch.Size(tensor_type.shape)
+        mesh, placements = self.place(tensor_type.sharding)
         return DTensor.from_local(local, mesh, placements, shape=shape, stride=_strides(shape))
 
-    def zero_gradient(self, kind: TensorType) -> torch.Tensor:
-        if kind.sharding is not None:
-            names = ("replicate" if "partial" in n else n for n in kind.sharding.placements)
-            kind = kind._replace(sharding=kind.sharding._replace(placements=tuple(names)))
-        return self.wrap(self.local(kind, torch.zeros), kind)
+    def zero_gradient(self, tensor_type: TensorType) -> torch.Tensor:
+        if tensor_type.sharding is not None:
+            names = ("replicate" if "partial" in n else n for n in tensor_type.sharding.placements)
+            tensor_type = tensor_type._replace(
+                sharding=tensor_type.sharding._replace(placements=tuple(names))
+            )
+        return self.wrap(self.local(tensor_type, torch.zeros), tensor_type)
 
     def place(self, sharding: Sharding) -> tuple[Any, list[Any]]:
         key = sharding[:2]

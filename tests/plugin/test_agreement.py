@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from tests.plugin.ranks import launch, logs, run, values
-from tests.plugin.test_capture import branches, filters, pools
+from tests.plugin.test_tracing import branches, filters, pools
 from tests.plugin.trainer import Trainer, assert_no_round, data, layers, records, traces
 
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils.checkpoint import checkpoint
 
 from tests.plugin.ranks import launch, logs, run, values
-from tests.plugin.test_capture import branches
+from tests.plugin.test_tracing import branches
 from tests.plugin.trainer import WIDTH, Layer, Trainer, data, state_of
 
 DTENSOR_BOUNDARIES = "get_mesh" in inspect.signature(PipelineStage).parameters

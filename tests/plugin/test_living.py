@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 
 from tests.plugin.ranks import CONTEXT, launch, logs, run, values
-from tests.plugin.test_capture import pools
 from tests.plugin.test_outputs import keeps_some
+from tests.plugin.test_tracing import pools
 from tests.plugin.trainer import (
     Layer,
     Trainer,

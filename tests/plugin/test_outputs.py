@@ -12,8 +12,8 @@ import torch
 from transformers.modeling_outputs import BaseModelOutput
 
 from tests.plugin.ranks import launch, logs, run
-from tests.plugin.test_capture import branches, pools
 from tests.plugin.test_schedules import STAGES
+from tests.plugin.test_tracing import branches, pools
 from tests.plugin.trainer import Trainer, assert_no_round, boundaries, data, layers, traces
 
 Pair = collections.namedtuple("Pair", "hidden scale")

@@ -5,7 +5,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.plugin.ranks import launch, logs, run, values
-from tests.plugin.test_capture import KINDS
+from tests.plugin.test_tracing import KINDS
 from tests.plugin.trainer import WIDTH, Layer, Trainer, data, layers
 
 

@@ -218,7 +218,7 @@ def test_an_untraceable_stage_is_learnt_with_one_line_and_no_probe(tmp_path):
     outcomes = run(3, untraceable, branches, PRESHAPE_REPORT=tmp_path)
     assert_no_round(outcomes)
     (line,) = [line for line in logs(outcomes).splitlines() if "cannot be traced" in line]
-    assert f"test_capture.py:{branches.__code__.co_firstlineno + 1}" in line
+    assert f"test_tracing.py:{branches.__code__.co_firstlineno + 1}" in line
     assert boundaries(tmp_path, "state", 0) == ["inferred"] * 4
     assert boundaries(tmp_path, "state", 1) == ["unknown", "learnt", "unknown", "learnt"]
     warm = run(3, untraceable, branches, (11, 30), PRESHAPE_REPORT=tmp_path)
@@ -263,7 +263,7 @@ def test_a_stage_that_stops_being_traceable():
 
 def test_strict_fails_on_every_rank():
     for outcome in launch(3, untraceable, branches, PRESHAPE_STRICT=1):
-        assert "stage 1 cannot be planned: test_capture.py" in outcome.error
+        assert "stage 1 cannot be planned: test_tracing.py" in outcome.error
 
 
 def filters(layer, x):

@@ -67,7 +67,7 @@ def refuse_new_shapes(stage: TorchStage, version: Version, patches: Patches) -> 
     """PyTorch would hang, abort or read stale memory, which is not worth measuring."""
 
     def brief(signature: list[TensorType]) -> list[tuple[Any, ...]]:
-        return [(list(kind.shape), kind.dtype) for kind in signature]
+        return [(list(each.shape), each.dtype) for each in signature]
 
     def check(_microbatch: int, result: Any) -> None:
         expected = version.probed_outputs(stage)

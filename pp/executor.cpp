@@ -168,7 +168,7 @@ void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Rec
   for (const StageInputs& each : step.stages[0].given) {
     ours.emplace_back(digest(one_line(each.tensors)));
   }
-  std::vector<std::string> kinds(batch.size(), ours[0]);
+  std::vector<std::string> digests(batch.size(), ours[0]);
   std::vector<std::string> texts;
   recorder.phase("agreement", [&] { texts = group_.exchange(one_line(ours), "agreement"); });
   for (size_t rank = 0; rank < texts.size(); ++rank) {
@@ -177,18 +177,18 @@ void Executor::probe(const std::vector<Microbatch>& batch, const Step& step, Rec
       throw Error(
           cat("rank ", group_.rank(), " runs ", ours[0], ", but rank ", rank, " runs ", theirs[0]));
     }
-    for (size_t m = 0; m < kinds.size(); ++m) kinds[m] = digest(kinds[m] + theirs.at(m + 1));
+    for (size_t m = 0; m < digests.size(); ++m) digests[m] = digest(digests[m] + theirs.at(m + 1));
   }
   if (known_.size() > kMaxKnown) known_.clear();
   probed_.clear();
   const double began = seconds_now();
   for (size_t m = 0; m < batch.size(); ++m) {
-    if (!known_.contains(kinds[m])) {
+    if (!known_.contains(digests[m])) {
       recorder.phase("probe",
-                     [&] { known_[kinds[m]] = warmup_round(group_, stage_, batch[m].inputs); });
+                     [&] { known_[digests[m]] = warmup_round(group_, stage_, batch[m].inputs); });
       recorder.record.probe_forwards += group_.rank() + 1 < group_.size() ? 1 : 0;
     }
-    probed_.push_back(known_.at(kinds[m]));
+    probed_.push_back(known_.at(digests[m]));
   }
   machine_->shadow().probed(seconds_now() - began, probed_[0].seconds);
 }

@@ -78,15 +78,15 @@ def _trace(stage: Stage, request: Request) -> dict[str, Any]:
     layouts = Layouts(stage, {})
     named = given.tensors | given.integers
     signature = [
-        kind._replace(shape=symbols.sizes(kind.shape, dimensions))
-        for kind, dimensions in zip(
+        each._replace(shape=symbols.sizes(each.shape, dimensions))
+        for each, dimensions in zip(
             [*request.received, *named.values()], request.symbolic, strict=True
         )
     ]
     named = dict(zip(named, signature[len(request.received) :], strict=True))
 
-    def make(kind: TensorType) -> torch.Tensor:
-        return layouts.wrap(layouts.local(kind), kind).requires_grad_(kind.gradient)
+    def make(each: TensorType) -> torch.Tensor:
+        return layouts.wrap(layouts.local(each), each).requires_grad_(each.gradient)
 
     def fake_argument(name: str, value: Any) -> Any:
         if name not in named:
@@ -104,7 +104,7 @@ def _trace(stage: Stage, request: Request) -> dict[str, Any]:
         parallel.emulate_sharding(modules_of(module), torch.empty)
     Snapshot(module).replace_tensors(stand_ins.fake)
     with fakes, stand_ins:
-        received = [make(kind) for kind in signature[: len(request.received)]]
+        received = [make(each) for each in signature[: len(request.received)]]
         args, kwargs = given.map(fake_argument)
     args = unflatten(Flat(received, request.structure)) + args
     inner = _note_sizes() if any(request.symbolic) else {}
@@ -116,12 +116,12 @@ def _trace(stage: Stage, request: Request) -> dict[str, Any]:
 
     outputs = []
     for index, tensor in enumerate(flat.tensors):
-        kind = type_of(tensor, request.training)
-        shape = tuple(symbols.text(size) for size in kind.shape)
+        each = type_of(tensor, request.training)
+        shape = tuple(symbols.text(size) for size in each.shape)
         if None in shape:
             where = f"output {index} in dimension {shape.index(None)}"
             return failure(f"the size of its {where} depends on tensor values", True)
-        outputs.append({**kind._replace(shape=shape).to_json(), "name": f"output{index}"})
+        outputs.append({**each._replace(shape=shape).to_json(), "name": f"output{index}"})
     findings = {**symbols.findings(), "outputs": outputs, "nesting": flat.structure.nesting}
     findings["inner"] = sorted({symbols.text(size) for size in inner.values()} - {None}, key=str)
     return findings

@@ -70,16 +70,17 @@ def test_twenty_steps_with_dropout_are_bit_identical_to_stock():
     assert values(run(3, train_with_dropout, True, 1)) == stock
 
 
-def experts():
-    preshape.enable()
+def experts(plan):
+    # With a plan to save, the steps wait for the trace, so its failure is always reported.
+    preshape.enable(save_plan=plan)
     trainer = Trainer(models.mixtral_eager(), tolerance={"rtol": 1e-4, "atol": 1e-5})
     for shape in SHAPES:
         trainer.step(models.tokens(*shape))
     return trainer.counts
 
 
-def test_mixtral_with_eager_experts_needs_no_probe():
-    outcomes = run(3, experts)
+def test_mixtral_with_eager_experts_needs_no_probe(tmp_path):
+    outcomes = run(3, experts, tmp_path / "plan.json")
     assert_no_round(outcomes)
     assert "cannot be traced" in logs(outcomes)
 

@@ -95,3 +95,15 @@ def test_nemo_automodel(tmp_path):
     assert counts["warmup_messages"] == counts["probe_forwards"] == 0
     warm, counts = nemo("formula", "1", "warm")
     assert warm == stock and not any(counts.values())
+
+
+@needs("nemo_automodel")
+def test_nemo_gives_each_microbatch_its_own_images(tmp_path):
+    """NeMo rewinds the images after the first forward if the schedule says that it will probe."""
+    stock, counts = train("nemo_trainer.py", "images", [16] * 2, "measure", tmp_path / "stock")
+    assert len(stock) == 8 and counts["probe_forwards"] == 2
+    for option, primed in [("images", False), ("compiled images", True)]:
+        ours, _ = train("nemo_trainer.py", option, [16] * 2, "1", tmp_path / option)
+        assert ours == stock
+        reports = [file.read_text() for file in (tmp_path / option).glob("*.jsonl")]
+        assert ['"prime"' in report for report in reports] == [primed] * 2

@@ -8,6 +8,7 @@ import time
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -62,8 +63,17 @@ def _rank(function, args, rank, count, port, environment, timeout, backend, log,
     pipe.recv()  # Keeps this rank's sockets open for its peers.
 
 
+def _start_server():
+    """The server finds its preload only from the project's root, and is silent if it does not."""
+    folder = os.getcwd()
+    os.chdir(Path(__file__).parents[2])
+    forkserver.ensure_running()
+    os.chdir(folder)
+
+
 def launch(count, function, *args, timeout=60, backend="gloo", stalled=(), **variables):
     """Returns each rank's Outcome. The ranks in `stalled` are not waited for."""
+    _start_server()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
     with tempfile.TemporaryDirectory() as folder:

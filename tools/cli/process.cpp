@@ -141,6 +141,8 @@ std::string ending_text(int status) {
   return WEXITSTATUS(status) == 0 ? "" : cat("exited with status ", WEXITSTATUS(status));
 }
 
+bool is_interrupted() { return received != 0; }
+
 void throw_if_interrupted() {
   if (received != 0) throw Interrupted(received);
 }

@@ -38,6 +38,7 @@ std::string run_process(const std::vector<std::string>& command,
 
 /// What run_process returns for a status that waitpid gave.
 std::string ending_text(int status);
+bool is_interrupted();
 void throw_if_interrupted();
 /// Shows the end of a command's output.
 void show_log(const std::filesystem::path& log, size_t lines);

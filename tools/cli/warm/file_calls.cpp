@@ -6,12 +6,17 @@
 #include <linux/seccomp.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/un.h>
+#include <unistd.h>
 
+#include <array>
 #include <cerrno>
 #include <cstddef>
 #include <cstring>
+#include <fstream>
 
 #include "shape_infer/support/text.h"
 
@@ -21,8 +26,11 @@ namespace {
 enum class Effect : uint8_t {
   kUses,      // Leaves the contents and the name alone, and follows a symbolic link.
   kUsesLink,  // The same, of a symbolic link itself.
+  kExecutes,
   kLists,
-  kOpens,
+  kGivesWorkingFolder,
+  kNamesSocket,
+  kOpens,  // This one and those after it may change a file.
   kEmpties,
   kTruncates,
   kCreates,
@@ -54,6 +62,7 @@ struct FileCall {
 constexpr uint32_t kIoUringSetup = 425;
 constexpr uint32_t kOpenat2 = 437;
 constexpr uint32_t kFaccessat2 = 439;
+constexpr uint32_t kFchmodat2 = 452;
 
 const std::vector<FileCall>& file_calls() {
   using enum Effect;
@@ -64,14 +73,19 @@ const std::vector<FileCall>& file_calls() {
       {SYS_newfstatat, kUses, {kRelative}, 3},
       {SYS_statx, kUses, {kRelative}, 2},
       {SYS_getdents64, kLists, {}},
+      {SYS_getcwd, kGivesWorkingFolder, {}},
+      {SYS_bind, kNamesSocket, {}},
+      {SYS_connect, kNamesSocket, {}},
       {SYS_faccessat, kUses, {kRelative}},
       {kFaccessat2, kUses, {kRelative}, 3},
       {SYS_readlinkat, kUsesLink, {kRelative}},
       {SYS_fchmodat, kUses, {kRelative}},
+      {kFchmodat2, kUses, {kRelative}, 3},
       {SYS_fchownat, kUses, {kRelative}, 4},
       {SYS_utimensat, kUses, {kRelative}, 3},
       {SYS_chdir, kUses, {kFirst}},
-      {SYS_execve, kUses, {kFirst}},
+      {SYS_execve, kExecutes, {kFirst}},
+      {SYS_inotify_add_watch, kUses, {{kAbsent, 1}}},
       {SYS_statfs, kUses, {kFirst}},
       {SYS_getxattr, kUses, {kFirst}},
       {SYS_setxattr, kUses, {kFirst}},
@@ -109,13 +123,12 @@ const std::vector<FileCall>& file_calls() {
   return calls;
 }
 
-bool only_reads(Effect effect) {
-  return effect == Effect::kUses || effect == Effect::kUsesLink || effect == Effect::kLists;
-}
+bool only_reads(Effect effect) { return effect < Effect::kOpens; }
 
 bool follows_last_link(Effect effect, unsigned flags, bool is_first_path) {
   switch (effect) {
     case Effect::kUses:
+    case Effect::kExecutes:
       return (flags & AT_SYMLINK_NOFOLLOW) == 0;
     case Effect::kOpens:
       return (flags & O_NOFOLLOW) == 0 && (flags & kOnlyNew) != kOnlyNew;
@@ -131,6 +144,30 @@ std::string path_of(pid_t thread, int descriptor) {
   const std::string link = descriptor == AT_FDCWD ? "cwd" : cat("fd/", descriptor);
   std::error_code ignored;
   return std::filesystem::read_symlink(cat("/proc/", thread, '/', link), ignored);
+}
+
+/// 0 if this process can tell what is at `path`, and else an errno value.
+int obstacle_at(const std::string& path) {
+  struct stat status{};
+  return ::lstat(path.c_str(), &status) == 0 || errno == ENOENT || errno == ENOTDIR ? 0 : errno;
+}
+
+/// The "#!" line of an executable script, or the empty string.
+std::string interpreter_of(const std::string& path) {
+  std::error_code absent;
+  if (!std::filesystem::is_regular_file(path, absent) || ::access(path.c_str(), X_OK) != 0)
+    return "";
+  std::array<char, 256> line{};
+  std::ifstream(path).getline(line.data(), line.size());
+  return std::string_view(line.data()).starts_with("#!") ? line.data() : "";
+}
+
+/// The kernel reads only the first line of a script, and gives its path to the interpreter. So it
+/// gets the name that the process knows, if the file that really has that name begins alike.
+const std::string& path_to_execute(const Place& place) {
+  const std::string interpreter = interpreter_of(place.location);
+  return !interpreter.empty() && interpreter == interpreter_of(place.name) ? place.name
+                                                                           : place.location;
 }
 
 constexpr size_t kNameOffset = offsetof(dirent64, d_name);
@@ -182,7 +219,10 @@ bool FileCalls::begin(pid_t thread) {
     pending.arguments.emplace(path, tracee.argument(path));
     tracee.set_argument(path, 0);
   }
-  if (pending.arguments.empty() && pending.creates.empty() && pending.entries.empty()) return false;
+  if (pending.arguments.empty() && pending.creates.empty() && pending.entries.empty() &&
+      pending.working_folder.empty()) {
+    return false;
+  }
   tracee.commit();
   pending_[thread] = std::move(pending);
   return true;
@@ -199,11 +239,18 @@ FileCalls::Pending FileCalls::decide(size_t call_index, Tracee& tracee) {
   if (call.effect == Effect::kLists) {
     const std::optional<Place> folder = view_.find(thread, path_of(thread, integer(0)), ".", true);
     if (!folder) return {};
-    return {.descriptor = integer(0),
-            .buffer = tracee.argument(1),
+    return {.buffer = tracee.argument(1),
             .capacity = static_cast<uint32_t>(integer(2)),
+            .descriptor = integer(0),
             .entries = view_.redirected_entries(folder->name)};
   }
+  if (call.effect == Effect::kGivesWorkingFolder) {
+    const std::string location = path_of(thread, AT_FDCWD);
+    const std::string name = view_.name_of(location);
+    if (name == location) return {};
+    return {.buffer = tracee.argument(0), .capacity = tracee.argument(1), .working_folder = name};
+  }
+  if (call.effect == Effect::kNamesSocket) return decide_for_socket(tracee);
 
   std::vector<Place> places;
   for (const PathArgument& argument : call.paths) {
@@ -217,6 +264,8 @@ FileCalls::Pending FileCalls::decide(size_t call_index, Tracee& tracee) {
     const std::optional<Place> found =
         view_.find(thread, folder, *path, follows_last_link(call.effect, flags, places.empty()));
     if (!found) return {.answer = ELOOP};
+    // The process may reach a file by a relative path that this one cannot by the whole path.
+    if (const int error = reads ? 0 : obstacle_at(found->location)) return {.answer = error};
     places.push_back(*found);
   }
 
@@ -258,8 +307,31 @@ FileCalls::Pending FileCalls::decide(size_t call_index, Tracee& tracee) {
     if (!places[index].redirected) continue;
     const int path = call.paths[index].path;
     pending.arguments[path] = tracee.argument(path);
-    tracee.set_argument(path, tracee.push_path(places[index].location));
+    const bool executes = call.effect == Effect::kExecutes;
+    tracee.set_argument(path,
+                        tracee.push(executes ? path_to_execute(place) : places[index].location));
   }
+  return pending;
+}
+
+/// bind and connect take an address and its size. That of a Unix socket holds a path.
+FileCalls::Pending FileCalls::decide_for_socket(Tracee& tracee) const {
+  constexpr size_t kPathOffset = offsetof(sockaddr_un, sun_path);
+  const size_t size = static_cast<socklen_t>(tracee.argument(2));
+  if (size <= kPathOffset || size > sizeof(sockaddr_un)) return {};
+  std::optional<std::string> address = tracee.read(tracee.argument(1), size);
+  if (!address) return {};
+  sa_family_t family = 0;
+  std::memcpy(&family, address->data(), sizeof(family));
+  const std::string path = address->c_str() + kPathOffset;
+  if (family != AF_UNIX || path.empty()) return {};
+  const pid_t thread = tracee.thread();
+  const std::optional<Place> place = view_.find(thread, path_of(thread, AT_FDCWD), path, true);
+  if (!place || !place->redirected) return {};
+  Pending pending{.arguments = {{1, tracee.argument(1)}, {2, tracee.argument(2)}}};
+  address->replace(kPathOffset, std::string::npos, place->location);
+  tracee.set_argument(1, tracee.push(*address));
+  tracee.set_argument(2, address->size());
   return pending;
 }
 
@@ -271,6 +343,11 @@ void FileCalls::finish(pid_t thread) {
   int64_t result = pending.answer ? -*pending.answer : tracee.result();
   if (result >= 0 && !pending.creates.empty()) view_.note_created(pending.creates);
   if (result >= 0 && !pending.entries.empty()) result = correct_listing(tracee, pending);
+  if (result >= 0 && !pending.working_folder.empty()) {
+    const std::string path = pending.working_folder + '\0';
+    const bool fits = path.size() <= pending.capacity && tracee.write(pending.buffer, path);
+    result = fits ? std::ssize(path) : -ERANGE;
+  }
   // The caller may count on its argument registers being as it left them.
   for (const auto& [index, value] : pending.arguments) tracee.set_argument(index, value);
   tracee.set_result(result);

@@ -38,14 +38,18 @@ class FileCalls {
     std::optional<int> answer;
     /// Where the call may create a file.
     std::string creates;
-    /// For a listing: the folder's descriptor, the buffer, and the entries to correct.
-    int descriptor = -1;
+    /// Where a listing or getcwd puts its result.
     uint64_t buffer = 0;
     uint64_t capacity = 0;
+    /// For a listing: the folder's descriptor, and the entries to correct.
+    int descriptor = -1;
     std::map<std::string, std::string> entries;
+    /// For getcwd: the result to give in place of the kernel's.
+    std::string working_folder;
   };
 
   Pending decide(size_t call_index, Tracee& tracee);
+  Pending decide_for_socket(Tracee& tracee) const;
   int64_t correct_listing(const Tracee& tracee, const Pending& pending);
 
   FileView& view_;

@@ -7,11 +7,14 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <cstring>
 #include <deque>
 #include <fstream>
 #include <ranges>
 
 #include "shape_infer/support/text.h"
+#include "tools/cli/command.h"
+#include "tools/cli/warm/file_copy.h"
 
 namespace preshape::cli {
 namespace {
@@ -54,6 +57,26 @@ auto entries_below(const PathMap& map, const std::string& folder) {
   return std::ranges::subrange(map.lower_bound(folder + '/'), map.lower_bound(folder + '0'));
 }
 
+bool is_bytecode(const std::string& path) {
+  const std::string name = fs::path(path).filename();
+  // PYTHONPYCACHEPREFIX puts these files in other folders.
+  return parent_of(path).ends_with("/__pycache__") ||
+         (name.ends_with(".pyc") && name.find(".cpython-") != std::string::npos);
+}
+
+/// The SQLite database whose journal `path` would be, or the empty string.
+std::string database_of(const std::string& path) {
+  for (const std::string_view suffix : {"-journal", "-wal", "-shm"}) {
+    if (path.ends_with(suffix)) return path.substr(0, path.size() - suffix.size());
+  }
+  return "";
+}
+
+std::string without_digits(std::string text) {
+  std::erase_if(text, [](char character) { return character >= '0' && character <= '9'; });
+  return text;
+}
+
 void prepend_components(std::deque<std::string>& components, const fs::path& path) {
   const fs::path relative = path.relative_path();
   components.insert(components.begin(), relative.begin(), relative.end());
@@ -74,7 +97,7 @@ FileView::~FileView() {
 
 std::optional<Place> FileView::find(pid_t thread, const std::string& folder,
                                     const std::string& path, bool follows_last_link) const {
-  std::string name = path.starts_with('/') || folder == "/" ? "" : translate(names_, folder);
+  std::string name = path.starts_with('/') || folder == "/" ? "" : name_of(folder);
   bool redirected = translate(locations_, name) != name;
   std::deque<std::string> rest;
   prepend_components(rest, path);
@@ -93,11 +116,15 @@ std::optional<Place> FileView::find(pid_t thread, const std::string& folder,
     if (not_a_link) continue;
     if (++links > kMaxSymbolicLinks) return std::nullopt;
     // The links in /proc give real locations.
-    if (name.starts_with("/proc/")) target = translate(names_, target);
+    if (name.starts_with("/proc/")) target = name_of(target);
     name = target.is_absolute() ? "" : parent_of(name);
     prepend_components(rest, target);
   }
   return Place{thread, name, name.empty() ? "/" : translate(locations_, name), redirected};
+}
+
+std::string FileView::name_of(const std::string& location) const {
+  return translate(names_, location);
 }
 
 int FileView::prepare_to_write(Place& place, bool keeps_contents) {
@@ -105,13 +132,13 @@ int FileView::prepare_to_write(Place& place, bool keeps_contents) {
   if (!status || !S_ISREG(status->st_mode) || !is_protected(place)) return 0;
   if (::access(place.location.c_str(), W_OK) != 0) return errno;
   const std::string copy = unused_location();
-  if (keeps_contents) {
-    std::error_code failed;
-    if (fs::copy_file(place.location, copy, failed); failed) return failed.value();
-  } else if (!std::ofstream(copy)) {
-    return errno;
+  if (const int error = copy_plain_file(place.location, copy, keeps_contents)) {
+    if (error == EINTR) return error;
+    tell(cat("the trainer opens ", printable(place.name), " for writing, which fails because it ",
+             "cannot be copied to ", printable(workspace_), " (", std::strerror(error),
+             "); open it read-only, give TMPDIR more room, or use --in-place\n"));
+    return error;
   }
-  ::chmod(copy.c_str(), status->st_mode | S_IRUSR | S_IWUSR);
   note_detached(place, "opened for writing");
   redirect(place.name, copy);
   place = {place.thread, place.name, copy, true};
@@ -121,9 +148,12 @@ int FileView::prepare_to_write(Place& place, bool keeps_contents) {
 bool FileView::prepare_to_create(Place& place) {
   if (status_of(place.location)) return false;
   // A folder that only seems to have been renamed must not gain files under its real name.
-  if (place.location != place.name && !is_within(place.location, workspace_) &&
+  const bool is_renamed = place.location != place.name;
+  // SQLite would apply a journal that was left behind to the database that has been spared.
+  const bool is_journal = locations_.contains(database_of(place.name));
+  if ((is_renamed || is_journal) && !is_within(place.location, workspace_) &&
       is_folder_at(parent_of(place.location))) {
-    place.location = unused_location();
+    place = {place.thread, place.name, unused_location(), true};
     redirect(place.name, place.location);
   }
   return true;
@@ -187,13 +217,31 @@ PathMap FileView::redirected_entries(const std::string& folder_name) const {
   return entries;
 }
 
+std::set<std::string> FileView::successors() const {
+  std::map<std::string, std::set<std::string>> stems_by_folder;
+  for (const auto& [path, change] : diverted_) {
+    if (change == "deleted") stems_by_folder[parent_of(path)].insert(without_digits(path));
+  }
+  std::set<std::string> found;
+  for (const auto& [folder, stems] : stems_by_folder) {
+    std::error_code failed;
+    for (fs::directory_iterator item(folder + '/', failed), end; !failed && item != end;
+         item.increment(failed)) {
+      const std::string path = item->path();
+      if (stems.contains(without_digits(path)) && is_own(path) && !abandoned_.contains(path)) {
+        found.insert(path);
+      }
+    }
+  }
+  return found;
+}
+
 bool FileView::is_protected(const Place& place) const {
   const std::string& path = place.location;
   // A socket holds no data, and a server must really remove a stale one to bind its name.
   const auto status = status_of(path);
   if (!status || S_ISSOCK(status->st_mode) || is_own(path) || is_within(path, workspace_) ||
-      is_within(path, "/proc") || is_within(path, "/sys") ||
-      parent_of(path).ends_with("/__pycache__")) {
+      is_within(path, "/proc") || is_within(path, "/sys") || is_bytecode(path)) {
     return false;
   }
   std::ifstream caches(cat(workspace_, "/caches-", ::getpgid(place.thread)));

@@ -48,6 +48,9 @@ class FileView {
   std::optional<Place> find(pid_t thread, const std::string& folder, const std::string& path,
                             bool follows_last_link) const;
 
+  /// The path that the processes know for the real path `location`.
+  std::string name_of(const std::string& location) const;
+
   /// Moves `place` to a copy if its file is protected. Returns 0 or an errno value.
   int prepare_to_write(Place& place, bool keeps_contents);
   /// Returns whether nothing is at `place` yet. Call note_created after the system call if so.
@@ -64,6 +67,9 @@ class FileView {
   /// For each protected path, the last change that was diverted: "deleted", "renamed", "replaced"
   /// or "opened for writing". A deleted folder stands for all that was in it.
   const std::map<std::string, std::string>& diverted() const { return diverted_; }
+  /// The new files that stay although they follow one that was deleted, as "step-200" follows
+  /// "step-100": their names differ only in digits.
+  std::set<std::string> successors() const;
 
  private:
   bool is_protected(const Place& place) const;

@@ -166,8 +166,15 @@ Json diverted_findings(const std::map<std::string, std::string>& diverted) {
   return changes;
 }
 
-Json warnings(const std::vector<Json>& results, bool bundle_lacks_code) {
+Json warnings(const std::vector<Json>& results, bool bundle_lacks_code,
+              const std::set<std::string>& successors) {
   std::set<std::string> all;
+  for (const std::string& path : successors) {
+    all.insert(cat("the trainer made ", printable(path),
+                   " in place of an older one that it meant to "
+                   "delete; it comes from a rank with no peers, so remove it if the job would "
+                   "resume from it"));
+  }
   if (bundle_lacks_code) {
     all.insert(
         "the bundle holds no compiled code, only shapes: nothing was compiled by Inductor or "
@@ -196,6 +203,12 @@ std::string diverted_text(const Json& diverted) {
   return text + "Changes to remote storage, or through a server, cannot be diverted.\n";
 }
 
+std::string warnings_text(const Json& warnings) {
+  std::string text;
+  for (const Json& warning : warnings) text += cat("warning: ", warning.get<std::string>(), '\n');
+  return text;
+}
+
 std::string findings_text(const Json& findings) {
   std::string remarks;
   for (const Json& miss : findings.at("misses")) {
@@ -203,10 +216,7 @@ std::string findings_text(const Json& findings) {
     remarks += cat(ranks_text(miss.at("ranks")), reason.starts_with(kRouted) ? " may" : " will",
                    " miss the compile cache: ", reason, '\n');
   }
-  for (const Json& warning : findings.at("warnings")) {
-    remarks += cat("warning: ", warning.get<std::string>(), '\n');
-  }
-  remarks += diverted_text(findings.at("diverted"));
+  remarks += warnings_text(findings.at("warnings")) + diverted_text(findings.at("diverted"));
   const bool has_bundle = !findings.at("bundle").is_null();
   return cat('\n', stages_text(findings.at("stages")), remarks.empty() ? "" : "\n", remarks,
              "\nRehearsed in ", duration_text(findings.at("seconds").get<double>()),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,10 +14,12 @@ namespace preshape::cli {
 Json stage_findings(const std::vector<Json>& results);
 Json miss_findings(const Job& job, const std::vector<Json>& results);
 Json diverted_findings(const std::map<std::string, std::string>& diverted);
-Json warnings(const std::vector<Json>& results, bool bundle_lacks_code);
+Json warnings(const std::vector<Json>& results, bool bundle_lacks_code,
+              const std::set<std::string>& successors);
 
 /// All the findings, for a terminal.
 std::string findings_text(const Json& findings);
 std::string diverted_text(const Json& diverted);
+std::string warnings_text(const Json& warnings);
 
 }  // namespace preshape::cli

@@ -6,7 +6,9 @@
 #include <sys/ptrace.h>
 #include <sys/uio.h>
 
+#include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstring>
 
 namespace preshape::cli {
@@ -58,8 +60,16 @@ std::optional<std::string> Tracee::read(uint64_t address, size_t size) const {
   std::string bytes(size, '\0');
   const iovec into{bytes.data(), size};
   const iovec from{reinterpret_cast<void*>(address), size};  // NOLINT(performance-no-int-to-ptr)
-  const ssize_t count = ::process_vm_readv(thread_, &into, 1, &from, 1, 0);
-  return count == std::ssize(bytes) ? std::optional(bytes) : std::nullopt;
+  if (::process_vm_readv(thread_, &into, 1, &from, 1, 0) == std::ssize(bytes)) return bytes;
+  // Some containers allow ptrace, and refuse that faster call.
+  bytes.clear();
+  for (uint64_t at = address / kWord * kWord; at < address + size; at += kWord) {
+    errno = 0;
+    const long word = ::ptrace(PTRACE_PEEKDATA, thread_, at, 0);
+    if (errno != 0) return std::nullopt;
+    bytes.append(reinterpret_cast<const char*>(&word), kWord);
+  }
+  return bytes.substr(address % kWord, size);
 }
 
 std::optional<std::string> Tracee::read_path(uint64_t address) const {
@@ -74,20 +84,20 @@ std::optional<std::string> Tracee::read_path(uint64_t address) const {
 }
 
 // Unlike process_vm_writev, this request makes a stack grow.
-bool Tracee::write(uint64_t address, std::string bytes) const {
-  bytes.resize((bytes.size() + kWord - 1) / kWord * kWord);
+bool Tracee::write(uint64_t address, const std::string& bytes) const {
   for (size_t offset = 0; offset < bytes.size(); offset += kWord) {
-    uint64_t word = 0;
-    std::memcpy(&word, &bytes[offset], kWord);
+    const size_t count = std::min<size_t>(kWord, bytes.size() - offset);
+    long word = count < kWord ? ::ptrace(PTRACE_PEEKDATA, thread_, address + offset, 0) : 0;
+    std::memcpy(&word, &bytes[offset], count);
     if (::ptrace(PTRACE_POKEDATA, thread_, address + offset, word) != 0) return false;
   }
   return true;
 }
 
-uint64_t Tracee::push_path(const std::string& path) {
-  pushed_bytes_ += (path.size() / kWord + 1) * kWord;
+uint64_t Tracee::push(const std::string& text) {
+  pushed_bytes_ += (text.size() / kWord + 1) * kWord;
   const uint64_t address = stack_in(registers_) - kRedZone - pushed_bytes_;
-  return write(address, path + '\0') ? address : 0;
+  return write(address, text + '\0') ? address : 0;
 }
 
 }  // namespace preshape::cli

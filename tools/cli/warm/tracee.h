@@ -29,10 +29,10 @@ class Tracee {
 
   std::optional<std::string> read_path(uint64_t address) const;
   std::optional<std::string> read(uint64_t address, size_t size) const;
-  /// Pads `bytes` with null characters to a multiple of 8.
-  bool write(uint64_t address, std::string bytes) const;
-  /// Copies `path` to the unused part of the stack, and returns its address, or 0 on failure.
-  uint64_t push_path(const std::string& path);
+  bool write(uint64_t address, const std::string& bytes) const;
+  /// Copies `text` and a null character to the unused part of the stack, and returns the address,
+  /// or 0 on failure.
+  uint64_t push(const std::string& text);
 
  private:
   pid_t thread_;

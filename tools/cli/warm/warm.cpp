@@ -126,19 +126,20 @@ int run(const Arguments& arguments) {
     Supervisor supervisor(arguments.has("--in-place") ? nullptr : &view);
     results = rehearse(job, workspace.path(), supervisor);
   } catch (...) {
+    tell(warnings_text(warnings({}, false, view.successors())));
     tell(diverted_text(diverted_findings(view.diverted())));
     throw;
   }
   if (output) write_bundle(job, results, *output);
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
-  const Json findings = {
-      {"stages", stage_findings(results)},
-      {"misses", miss_findings(job, results)},
-      {"diverted", diverted_findings(view.diverted())},
-      {"warnings", warnings(results, output && !holds_compiled_code(job.staging))},
-      {"seconds", seconds},
-      {"bundle", output ? Json(output->string()) : Json()}};
+  const Json findings = {{"stages", stage_findings(results)},
+                         {"misses", miss_findings(job, results)},
+                         {"diverted", diverted_findings(view.diverted())},
+                         {"warnings", warnings(results, output && !holds_compiled_code(job.staging),
+                                               view.successors())},
+                         {"seconds", seconds},
+                         {"bundle", output ? Json(output->string()) : Json()}};
   std::fputs((arguments.has("--json") ? pretty(findings) : findings_text(findings)).c_str(),
              stdout);
   return 0;

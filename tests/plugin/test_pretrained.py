@@ -3,20 +3,27 @@
 Importing transformers is most of a launch's cost, so each test makes several checks in one.
 """
 
+import itertools
 import json
 import os
 import resource
 import signal
+from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import preshape
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from preshape._exported.shards import read_index
+from preshape._pretrained import drafts
 from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.pipelining import ScheduleZBVZeroBubble
+from torch.distributed.pipelining import ScheduleGPipe, ScheduleZBVZeroBubble
+from transformers.modeling_outputs import MoeCausalLMOutputWithPast
+from transformers.utils.generic import maybe_autocast
 
 from tests.plugin.pretrained import (
     SMALL,
@@ -25,6 +32,7 @@ from tests.plugin.pretrained import (
     first_step,
     line,
     loss_of,
+    schedule_of,
     small_model,
     whole_first_step,
     whole_model,
@@ -79,9 +87,14 @@ def on_a_grid(root):
     assert (
         sum(each.to_local().numel() for each in model.parameters()) < 0.3 * whole.num_parameters()
     )
-    check_step(model, whole)
-    for each in (model, whole):
-        torch.optim.SGD(each.parameters(), 1.0).step()
+    schedule, (inputs, target) = schedule_of(model), batch_for(model.config)
+    preshape.attach(schedule, model.plan)
+    with torch.no_grad():
+        schedule.eval(**inputs if model.stages[0].is_first else {}, target=target)
+    optimizers = [torch.optim.SGD(each.parameters(), 1.0) for each in (model, whole)]
+    check_step(model, whole, schedule)
+    for optimizer in optimizers:
+        optimizer.step()
     model.save_pretrained(folder)
     torch.testing.assert_close(whole_model(folder).state_dict(), whole.state_dict())
 
@@ -124,6 +137,18 @@ def new_weights(root):
     for option in ({"use_dora": True}, {"init_lora_weights": "pissa"}):
         with pytest.raises(preshape.Error, match="from the pretrained weights"):
             preshape.from_pretrained(folder, 2, line(), peft_config=LoraConfig(**option))
+    with pytest.raises(preshape.Error, match="aLoRA"):
+        config = LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[3])
+        preshape.from_pretrained(root / "llama", 2, line(), peft_config=config)
+    with pytest.raises(preshape.Error, match="holds a PEFT adapter"):
+        preshape.from_pretrained(root / "adapter", 2, line())
+
+    # PEFT adapts fused experts inside an autocast region.
+    folder = saved(root / "experts", lambda: small_model("experts"))
+    config = LoraConfig(target_modules=["up_proj", "gate_proj"], init_lora_weights=False)
+    torch.manual_seed(0)
+    model = preshape.from_pretrained(folder, 2, line(), peft_config=config)
+    check_step(model, get_peft_model(whole_model(folder), config))
 
 
 def test_new_heads_and_adapters_get_the_values_that_their_library_gives(tmp_path):
@@ -150,9 +175,52 @@ def odd_checkpoints(root):
 
 
 class WithUnused(transformers.GPT2LMHeadModel):
+    """As in multimodal models, `use_cache` is not among the forward's own keywords."""
+
     def __init__(self, config):
         super().__init__(config)
         self.spare = torch.nn.Linear(3, 3)
+
+    def forward(self, input_ids):
+        return super().forward(input_ids)
+
+
+def additions(root):
+    def add_gain(block):
+        block.gain = torch.nn.Parameter(torch.full((3,), 2.0))
+
+    folder = saved(root / "gpt2", lambda: small_model("gpt2"))
+    model = preshape.from_pretrained(folder, 2, line(), model_class=WithLoss, wrap_block=add_gain)
+    (gain,) = [p for name, p in model.stages[0].submod.named_parameters() if "gain" in name]
+    assert gain.tolist() == [2.0] * 3
+    model.save_pretrained(root / "saved")
+
+    model.stages[0].submod.eval()
+    schedule, (inputs, _) = ScheduleGPipe(model.stages[0], 2), batch_for(model.config)
+    with torch.autocast("cpu"), torch.no_grad():
+        outputs = schedule.step(**inputs if model.stages[0].is_first else {})
+        expected = WithLoss.from_pretrained(folder)(**inputs)
+    if outputs is not None:
+        torch.testing.assert_close(outputs[1].mean(), expected.aux_loss, rtol=1e-2, atol=0)
+
+    if dist.get_rank() == 1:
+        del model.stages[0].submod.transformer.ln_f
+    with pytest.raises(preshape.Error, match=r"renamed or removed the weight transformer\.ln_f"):
+        model.save_pretrained(root / "saved")
+
+
+class WithLoss(transformers.GPT2LMHeadModel):
+    """It has a scalar output, which stays in float32 under autocast."""
+
+    def forward(self, input_ids):
+        logits = super().forward(input_ids).logits
+        with maybe_autocast(logits.device.type, enabled=False):
+            loss = (logits.float() @ logits.float().mT).mean()
+        return MoeCausalLMOutputWithPast(logits=logits, aux_loss=loss)
+
+
+def test_an_auxiliary_loss_an_autocast_region_and_weights_that_a_wrapper_adds(tmp_path):
+    assert "gain is no part of the transformers model" in logs(run(2, additions, tmp_path))
 
 
 def test_a_parted_tie_a_missing_prefix_and_an_unused_weight(tmp_path):
@@ -173,12 +241,15 @@ def launches(folder):
         return len(exports)
 
     other_sizes = {"input_ids": torch.ones(1, 30, dtype=torch.long)}
-    return [count(), count(4), count(inputs=other_sizes), count(rms_norm_eps=0.5)]
+    counts = [count(), count(4), count(inputs=other_sizes), count(rms_norm_eps=0.5)]
+    # Kernel libraries replace a function that the forward calls.
+    transformers.models.llama.modeling_llama.rotate_half = lambda x: 9 * x
+    return [*counts, count()]
 
 
 def test_one_rank_exports_and_only_when_the_model_has_changed(tmp_path):
-    assert values(run(2, launches, tmp_path / "model")) == [[1, 0, 0, 1], [0] * 4]
-    assert values(run(2, launches, tmp_path / "moved")) == [[0] * 4] * 2
+    assert values(run(2, launches, tmp_path / "model")) == [[1, 0, 0, 1, 1], [0] * 5]
+    assert values(run(2, launches, tmp_path / "moved")) == [[0] * 5] * 2
 
 
 class Branching(transformers.LlamaForCausalLM):
@@ -213,7 +284,9 @@ def bad_inputs(root):
     refused(r"cannot export .* at test_pretrained.py:\d+", good, model_class=Branching)
     refused("cannot make 40 stages: the model has only", good, 40)
     refused("cannot share 3 stages evenly", good, 3)
+    refused("ask for different stages: 2 in .*, 4 in", good, 2 + 2 * dist.get_rank())
     refused("dtpye is no option", good, dtpye="float32")
+    refused("subfolder is no option", good, subfolder="other")
     refused("which is most of a Renamed", good, model_class=Renamed)
     with pytest.raises(preshape.Error if dist.get_rank() else ZeroDivisionError, match="by zero"):
         preshape.from_pretrained(good, 2, line(), wrap_stage=lambda _: 1 / dist.get_rank())
@@ -285,3 +358,40 @@ def test_a_save_that_fails_or_is_killed_leaves_a_whole_model(tmp_path):
         "tokenizer.json",
     ]
     assert len(files) == 6
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_new_config_and_its_weights_take_effect_together(tmp_path, monkeypatch, has_links):
+    """The save is stopped at each rename in turn. With no links it is only run to its end."""
+
+    def held(folder):
+        index = folder / "model.safetensors.index.json"
+        single = (folder / "model.safetensors").exists()
+        weights = folder / ("model.safetensors" if single else read_index(index)["weight"])
+        return (folder / "config.json").read_text(), weights.read_text()
+
+    def replace_until(left):
+        def replace(path, target):
+            if next(left) == 0:
+                raise KeyboardInterrupt
+            os.replace(path, target)
+
+        return replace
+
+    if not has_links:
+        monkeypatch.setattr(Path, "symlink_to", Mock(side_effect=PermissionError))
+    seen = []
+    for renames in range(12) if has_links else [12]:
+        (folder := tmp_path / str(renames)).mkdir()
+        draft = drafts.begin(folder)
+        for path in (folder / "config.json", folder / "model.safetensors"):
+            path.write_text("old")
+        for path in (draft / "config.json", draft / "part"):
+            path.write_text("new")
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(Path, "replace", replace_until(itertools.count(renames, -1)))
+            drafts.publish_shards(draft, folder, {"part": ["weight"]}, 3)
+        seen.append(held(folder))
+        drafts.discard(folder)
+        assert held(folder) == seen[-1] and not any(map(Path.is_symlink, folder.iterdir()))
+    assert seen[-1] == ("new", "new") and set(seen) <= {("old", "old"), ("new", "new")}

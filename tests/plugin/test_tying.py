@@ -86,6 +86,24 @@ def switched(enabled, function, *args):
     return function(*args)
 
 
+def clip_single_rows():
+    """Half of the ranks hold an empty shard of every weight."""
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "dp"))
+    whole, x = nn.Linear(3, 1), torch.randn(4, 3)
+    part = fully_shard(copy.deepcopy(whole), mesh=mesh["dp"])
+    stage = PipelineStage(part, 0, 1, CPU, group=mesh["pp"].get_group())
+    schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+    schedule.step(x, target=x[:, :1])
+    nn.functional.mse_loss(whole(x), x[:, :1]).backward()
+    for norm_type in (2, torch.inf):
+        expected = nn.utils.clip_grad_norm_(whole.parameters(), 9, norm_type)
+        torch.testing.assert_close(preshape.clip_grad_norm_(schedule, 9, norm_type), expected)
+
+
+def test_empty_shards_are_clipped():
+    run(2, clip_single_rows)
+
+
 def bad_ties():
     _, schedule = split(layers(), 2)
     for names, message in [

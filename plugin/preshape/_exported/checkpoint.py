@@ -14,8 +14,9 @@ from typing import Any
 import torch
 
 from .._native import Error
+from .fitting import check_fit, own_region
 from .names import local
-from .shards import Shards, check_fit, own_region
+from .shards import Shards
 
 
 def refuse_quantised(config: dict[str, Any], place: object) -> None:
@@ -40,18 +41,30 @@ class _Conversion:
 
 class Checkpoint:
     """`model` is a transformers model on the meta device, or None if keys are taken as they are.
-    `names` are those of the weights that may be asked for, and decide the prefix."""
+    `names` are those of all its weights, whichever stage has them."""
 
     def __init__(self, shards: Shards, model: Any, names: Iterable[str]) -> None:
         self.shards, self._model = shards, model
         self._sources: dict[str, str | _Conversion] = {key: key for key in shards.files}
         # The entries of transformers' tables that these keys needed.
         self.transforms: list[Any] = []
+        # The keys that become weights of other names by way of an operation.
+        self._operands: set[str] = set()
         if model is not None:
-            self._sources |= self._converted(dict.fromkeys(names, True))
+            converted = self._converted(dict.fromkeys(names, True))
+            self._sources |= converted
+            self._operands -= converted.keys()
 
     def __contains__(self, name: object) -> bool:
         return name in self._sources
+
+    def with_own_prefix(self, name: str) -> str:
+        """Adds or removes the base model's prefix, where only one of two models has a head."""
+        if self._model is None or (name in self and name not in self._operands):
+            return name
+        prefix = f"{self._model.base_model_prefix}."
+        others = {name.removeprefix(prefix), prefix + name} - self._operands
+        return min((each for each in others if each in self), key=len, default=name)
 
     def fits(self, name: str, target: torch.Tensor) -> bool:
         source = self._sources[name]
@@ -107,8 +120,10 @@ class Checkpoint:
             if name not in names and key in names:
                 name, pattern = key, None
             if pattern is None:
-                sources.setdefault(name, key)
+                if name == key or name not in sources:
+                    sources[name] = key
                 continue
+            self._operands.add(key)
             converter = by_pattern[pattern]
             conversion = sources.setdefault(name, _Conversion(converter, name))
             if isinstance(conversion, _Conversion):

@@ -12,8 +12,10 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
-from .._native import Error
+from .._native import Error, call
 from .._plan import Path
+from .fitting import check_fit, is_narrow
+from .names import listed
 from .optional import has_transformers
 
 # Each tensor to fill, with the keys under which a checkpoint may hold it.
@@ -54,16 +56,33 @@ def _from_safetensors(wanted: _Wanted, place: pathlib.Path) -> None:
     from .checkpoint import Checkpoint, refuse_quantised
     from .shards import Shards, read_json
 
-    shards = Shards(place)
-    config = read_json(place / "config.json") if (place / "config.json").exists() else {}
+    try:
+        config = read_json(place / "config.json")
+    except Error:
+        config = {}
     # A stage that was exported with quantised layers holds their scales as weights of its own.
-    if not any(each.itemsize == 1 and each.dtype != torch.bool for _, each in wanted):
+    if not any(is_narrow(tensor.dtype) for _, tensor in wanted):
         refuse_quantised(config, place)
-    names = [name for keys, _ in wanted for name in keys]
-    checkpoint = Checkpoint(shards, _transformers_model(config, place), names)
-    found = [(_key(keys, checkpoint, shards.files, place), tensor) for keys, tensor in wanted]
+    shards, model = Shards(place, config), _transformers_model(config, place)
+    # A host may have been given only its own stages' files.
+    absent = {name for name in set(shards.files.values()) if not (place / name).exists()}
+    for key, name in shards.files.items():
+        if name not in absent:
+            shards.shape(key)
+
+    names = list(model.state_dict()) if model is not None else []
+    checkpoint = Checkpoint(shards, model, names)
+    if not all(any(checkpoint.with_own_prefix(k) in checkpoint for k in ks) for ks, _ in wanted):
+        shards.add_other_files()
+        checkpoint = Checkpoint(shards, model, names)
+    found = [
+        (_key(list(map(checkpoint.with_own_prefix, keys)), checkpoint, shards.files, place), tensor)
+        for keys, tensor in wanted
+    ]
     for key, tensor in found:
         checkpoint.read_into(key, tensor)
+    if absent:
+        call("warn", f"{place} is missing {listed(sorted(absent))}, which another stage may need")
 
 
 def _transformers_model(config: dict[str, Any], place: pathlib.Path) -> Any:
@@ -71,16 +90,19 @@ def _transformers_model(config: dict[str, Any], place: pathlib.Path) -> Any:
     if "model_type" not in config or not has_transformers():
         return None
     import transformers
+    from transformers.initialization import meta_device_safe_creation_ops
 
-    kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
-    if kind is None or config["model_type"] not in transformers.CONFIG_MAPPING:
-        return None
     try:
-        with torch.device("meta"):
+        kind = getattr(transformers, (config.get("architectures") or [""])[0], None)
+        if kind is None or config["model_type"] not in transformers.CONFIG_MAPPING:
+            return None
+        with torch.device("meta"), meta_device_safe_creation_ops():
             settings = kind.config_class.from_pretrained(place)
             return kind._from_config(settings, attn_implementation="eager")
     except Exception as error:
-        raise Error(f"preshape: transformers cannot build the model in {place}: {error}") from error
+        cause = " ".join(str(error).split())
+        call("warn", f"transformers cannot build {place}, so its keys are not converted: {cause}")
+        return None
 
 
 def _from_distributed(wanted: _Wanted, place: pathlib.Path, reader: Any) -> None:
@@ -92,8 +114,9 @@ def _from_distributed(wanted: _Wanted, place: pathlib.Path, reader: Any) -> None
     rounds: list[dict[str, torch.Tensor]] = [{}]
     for keys, tensor in wanted:
         key = _key(keys, held, held, place)
-        if (shape := list(getattr(held[key], "size", ()))) != list(tensor.shape):
-            raise Error(f"preshape: {key} is {shape} in {place}, but {list(tensor.shape)} here")
+        if not isinstance(stored := held[key], dcp.TensorStorageMetadata):
+            raise Error(f"preshape: {key} is no tensor in {place}")
+        check_fit(key, place, stored.size, stored.properties.dtype, tensor)
         if key in rounds[-1]:
             rounds.append({})
         rounds[-1][key] = tensor

@@ -22,6 +22,15 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
+def reshard(stage: torch.nn.Module) -> None:
+    """After an evaluation, FSDP leaves gathered copies in the place of some shards."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in stage.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def listed(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from .._native import Error
+from .fitting import check_fit, own_region
 from .names import local
 
 # A file's pages count as the rank's memory while it is mapped, so it is mapped anew for each piece.
@@ -44,26 +43,6 @@ def read_index(path: Path) -> dict[str, str]:
     return files
 
 
-def check_fit(key: str, place: Path, shape: Any, dtype: torch.dtype, target: torch.Tensor) -> None:
-    if target.is_floating_point() and dtype != target.dtype and dtype.itemsize == 1:
-        raise Error(
-            f"preshape: {key} is quantised to {dtype} in {place}, and a copy would lose its "
-            "scales; use a checkpoint that is not quantised"
-        )
-    if list(shape) != list(target.shape):
-        raise Error(f"preshape: {key} is {list(shape)} in {place}, but {list(target.shape)} here")
-
-
-def own_region(target: torch.Tensor) -> tuple[slice, ...]:
-    """Where this rank's part of `target` lies in the whole tensor."""
-    if not isinstance(target, DTensor):
-        return tuple(slice(0, size) for size in target.shape)
-    sizes, starts = compute_local_shape_and_global_offset(
-        target.shape, target.device_mesh, target.placements
-    )
-    return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
-
-
 def _pieces(shape: Any) -> Iterator[Any]:
     """Indices that cover a tensor of this shape, by rows."""
     if not shape:
@@ -74,26 +53,43 @@ def _pieces(shape: Any) -> Iterator[Any]:
 
 
 class Shards:
-    """It takes the files that `from_pretrained` would: the single file, or those of the index.
+    """It takes the files that `from_pretrained` would: the one that the config names, or else the
+    single file, or else those of the index. A folder with none of these counts whole.
 
     `fetch` downloads a file into the folder, and is called only for the files that are read.
-    Without it, all files are checked at once, so that every rank finds a damaged one.
     """
 
     def __init__(
-        self, folder: Path, variant: str | None = None, fetch: Callable[[str], None] | None = None
+        self,
+        folder: Path,
+        config: dict[str, Any],
+        variant: str | None = None,
+        fetch: Callable[[str], None] | None = None,
     ) -> None:
         self.folder, self._fetch = folder, fetch
+        # The file of each key, and the further files that hold it where no index decides.
+        self.files: dict[str, str] = {}
+        self._duplicates: dict[str, list[str]] = {}
         self._shapes: dict[str, dict[str, list[int]]] = {}
         single, index = file_names(variant)
-        if (folder / index).exists() and not (folder / single).exists():
-            self.files = read_index(folder / index)
-        elif fetch or variant or (folder / single).exists():
-            self.files = dict.fromkeys(self._header(single), single)
+        name = config.get("transformers_weights")
+        if not name and (folder / index).exists() and not (folder / single).exists():
+            name = index
+        if name and name.endswith(".json"):
+            if fetch:
+                fetch(name)
+            self.files = read_index(folder / name)
+        elif name or fetch or variant or (folder / single).exists():
+            self.files = dict.fromkeys(self._header(name or single), name or single)
         else:
-            self.files = self._loose_files()
-        for key in () if fetch else self.files:
-            self.shape(key)
+            self._add(folder.glob("*.safetensors"))
+        if not self.files:
+            raise Error(f"preshape: {folder} is no folder of .safetensors files")
+
+    def add_other_files(self) -> None:
+        """Takes the keys that are still lacking from files that are no variant of the model."""
+        paths = self.folder.glob("*.safetensors")
+        self._add(path for path in paths if not path.name.startswith(("model.", "model-")))
 
     def shape(self, key: str) -> list[int]:
         header = self._header(self.files[key])
@@ -106,8 +102,15 @@ class Shards:
     def read(self, key: str) -> torch.Tensor:
         """A view of the file, whose pages are read when they are used."""
         self.shape(key)
-        with self._open(self.files[key]) as file:
-            return file.get_tensor(key)
+        view = self._view(self.files[key], key)
+        for other in self._duplicates.pop(key, ()):
+            second = self._view(other, key)
+            if view.dtype != second.dtype or not torch.equal(view, second):
+                raise Error(
+                    f"preshape: both {self.files[key]} and {other} in {self.folder} hold {key}, "
+                    "with different values, and no index says which is meant"
+                )
+        return view
 
     def read_into(self, key: str, target: torch.Tensor) -> None:
         check_fit(key, self.folder, self.shape(key), self.read(key).dtype, target)
@@ -121,18 +124,16 @@ class Shards:
             for piece in _pieces(self.shape(key))
         )
 
-    def _loose_files(self) -> dict[str, str]:
-        files: dict[str, str] = {}
-        for path in sorted(self.folder.glob("*.safetensors")):
-            for key in self._header(path.name):
-                if files.setdefault(key, path.name) != path.name:
-                    raise Error(
-                        f"preshape: both {files[key]} and {path.name} in {self.folder} hold {key}, "
-                        "and no index says which is meant"
-                    )
-        if not files:
-            raise Error(f"preshape: {self.folder} is no folder of .safetensors files")
-        return files
+    def _add(self, paths: Iterable[Path]) -> None:
+        known = set(self.files)
+        for path in sorted(paths):
+            for key in self._header(path.name).keys() - known:
+                if self.files.setdefault(key, path.name) != path.name:
+                    self._duplicates.setdefault(key, []).append(path.name)
+
+    def _view(self, name: str, key: str) -> torch.Tensor:
+        with self._open(name) as file:
+            return file.get_tensor(key)
 
     def _header(self, name: str) -> dict[str, list[int]]:
         if name not in self._shapes:

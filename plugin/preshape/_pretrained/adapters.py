@@ -26,6 +26,11 @@ def add_adapters(skeleton: Skeleton, config: Any) -> None:
         raise Error(f"preshape: peft_config must be a config such as LoraConfig, but is a {kind}")
     if config.is_prompt_learning:
         raise Error(f"preshape: {type(config).__name__} learns a prompt, which stages cannot do")
+    if config.peft_type == "XLORA" or getattr(config, "alora_invocation_tokens", None):
+        raise Error(
+            "preshape: aLoRA and X-LoRA choose their adapters in PeftModel's own forward, which "
+            "stages do not run"
+        )
     if getattr(config, "use_dora", False):
         raise _needs_weights("use_dora=True")
     if (method := getattr(config, "init_lora_weights", True)) not in _INDEPENDENT:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import gc
 import hashlib
-import inspect
 import json
 import re
+import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -19,6 +19,8 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
+from .._live.describe import Describer
+from .._live.key import StageKey
 from .._native import Error, call
 from .._patches import Patches
 from .._plan import Plan, program_json
@@ -75,40 +77,30 @@ def _key(skeleton: Skeleton, inputs: dict[str, Any], device_type: str) -> str:
     first_names: dict[torch.Tensor, str] = {}
     for name, tensor in tensors.items():
         first_names.setdefault(tensor, name)
-    configs = {id(each.config): each.config for each in model.modules() if hasattr(each, "config")}
-    forwards = {getattr(each.forward, "__func__", each.forward) for each in model.modules()}
-    files = {
-        inspect.unwrap(each).__code__.co_filename for each in forwards if inspect.isfunction(each)
-    }
-    adapters = skeleton.adapted and skeleton.adapted.active_peft_config.to_dict()
+    attention = Describer()
+    for config in _configs(model):
+        for table in (transformers.AttentionInterface(), transformers.AttentionMaskInterface()):
+            attention.value(table.get(config._attn_implementation))
+    attention.finish()
     parts = {
-        "versions": [torch.__version__, transformers.__version__, call("version")],
-        "code": sorted(_file_digest(Path(name)) for name in (*files, __file__)),
+        "exporter": hashlib.sha256(Path(__file__).read_bytes()).hexdigest(),
         "config": model.config.to_dict() | {"_name_or_path": None},
-        "implementations": [
-            [getattr(each, f"_{kind}_implementation", None) for kind in ("attn", "experts")]
-            for each in configs.values()
-        ],
-        "adapters": adapters and adapters | {"base_model_name_or_path": None},
-        "weights": [
-            [name, first_names[each], each.shape, each.dtype, each.requires_grad]
-            for name, each in tensors.items()
-        ],
+        "attention": attention.code,
+        "ties": [first_names[each] for each in tensors.values()],
         "inputs": [
             [name, [each.dtype, each.dim()] if torch.is_tensor(each) else each]
             for name, each in inputs.items()
         ],
-        "device": device_type,
     }
-    return json.dumps({name: json.dumps(part, default=_plain) for name, part in parts.items()})
+    texts = {name: json.dumps(part, default=str) for name, part in parts.items()}
+    # The modules' attributes and weights, and all the code that their forwards can reach.
+    live = StageKey(0, 1, torch.device(device_type)).take(model, training=True)
+    return json.dumps(live["parts"] | texts)
 
 
-def _plain(value: Any) -> Any:
-    return sorted(value) if isinstance(value, set) else str(value)
-
-
-def _file_digest(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else str(path)
+def _configs(model: Any) -> list[Any]:
+    held = (vars(module).get("config") for module in model.modules())
+    return list({id(c): c for c in held if isinstance(c, transformers.PreTrainedConfig)}.values())
 
 
 class _MetaStandsFor(TorchFunctionMode):
@@ -128,6 +120,19 @@ class _MetaStandsFor(TorchFunctionMode):
         elif func is torch.histc and self._device_type == "cpu" and not args[0].is_floating_point():
             return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
         return func(*args, **kwargs)
+
+
+def _keep_autocast_regions(model: Any, real: str, patches: Patches) -> None:
+    """For the meta device PyTorch refuses such a region, and transformers leaves it out."""
+    begin = torch.autocast.__init__
+
+    def redirected(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        begin(self, real if device_type == "meta" else device_type, *args, **kwargs)
+
+    patches.set(torch.autocast, "__init__", redirected)
+    for name in {type(module).__module__ for module in model.modules()}:
+        if "maybe_autocast" in getattr(sys.modules.get(name), "__dict__", ()):
+            patches.set(sys.modules[name], "maybe_autocast", torch.autocast)
 
 
 class _Never(float):
@@ -150,7 +155,9 @@ def _export(skeleton: Skeleton, inputs: dict[str, Any], device_type: str) -> Any
             return output
         # An encoder's states come with the logits even when nobody has asked for them.
         names = [name for name in output if name != "encoder_last_hidden_state"]
-        return tuple(output[name] for name in sorted(names, key=lambda name: name != "logits"))
+        values = [output[name] for name in sorted(names, key=lambda name: name != "logits")]
+        # A schedule joins the microbatches' outputs, which it cannot do for a scalar loss.
+        return tuple(v[None] if torch.is_tensor(v) and v.dim() == 0 else v for v in values)
 
     sizes = {
         name: [torch.export.Dim.AUTO] * value.dim() if torch.is_tensor(value) else None
@@ -158,6 +165,10 @@ def _export(skeleton: Skeleton, inputs: dict[str, Any], device_type: str) -> Any
     }
     with Patches() as patches, torch.enable_grad():
         patches.set(model, "forward", tensors_only)
+        _keep_autocast_regions(model, device_type, patches)
+        for config in _configs(model):
+            if getattr(config, "use_cache", False):
+                patches.set(config, "use_cache", False)
         for module in model.modules():
             if vars(module).get("layerdrop") == 0:
                 patches.set(module, "layerdrop", _Never())

@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from .._exported.names import listed
 from .._exported.optional import OLDEST_TRANSFORMERS, has_transformers
-from .._native import Error
+from .._live.parallel import as_sharded
+from .._native import Error, call
 from .._plan import Path, Plan
 from . import job
 from .placement import Placement, Wrap
@@ -38,8 +40,9 @@ class PipelinedModel:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         """Those of this rank's stages, for an optimizer."""
-        for stage in self.stages:
-            yield from stage.submod.parameters()
+        # After an evaluation, FSDP leaves gathered copies in the place of some shards.
+        with as_sharded([module for stage in self.stages for module in stage.submod.modules()]):
+            return iter([each for stage in self.stages for each in stage.submod.parameters()])
 
     def save_pretrained(self, folder: Path) -> None:
         """Writes a folder for transformers' `from_pretrained`, or for PEFT's if there are adapters.
@@ -49,11 +52,10 @@ class PipelinedModel:
         """
         from .saving import save
 
-        held: dict[torch.Tensor, torch.Tensor] = {}
-        for part in self._parts:
-            for tensor, value in part.current():
-                held.setdefault(tensor, value)
-        save(self._skeleton, held, folder)
+        pairs = job.on_every_rank(lambda: [pair for part in self._parts for pair in part.current()])
+        if added := [name for part in self._parts for name in part.added()]:
+            call("warn", f"{listed(added)} is no part of the transformers model, and is not saved")
+        save(self._skeleton, dict(reversed(pairs)), folder)
 
 
 def from_pretrained(
@@ -93,9 +95,12 @@ def from_pretrained(
         raise Error("preshape: from_pretrained needs a process group; start the job with torchrun")
     if isinstance(stages, str):
         stages = stages.split(",")
+    if len(requests := set(job.gathered(f"{stages!r} in layout {layout!r}"))) > 1:
+        raise Error(f"preshape: the ranks ask for different stages: {listed(sorted(requests))}")
     if not isinstance(stages, int | Sequence):
         raise Error(f"preshape: stages must be a number or a list of modules, but is {stages!r}")
-    placement = Placement(mesh, stages if isinstance(stages, int) else len(stages) + 1, layout)
+    count = stages if isinstance(stages, int) else len(stages) + 1
+    placement = job.on_every_rank(lambda: Placement(mesh, count, layout))
     random_state = job.on_leader(torch.get_rng_state)
 
     def prepare() -> Skeleton:

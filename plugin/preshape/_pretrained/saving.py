@@ -22,6 +22,7 @@ from .._native import Error, call
 from . import drafts, job
 from .adapters import adapter_tensors
 from .skeleton import Skeleton
+from .source import ADAPTER
 
 # A rank gathers one file's tensors at a time: a quarter of its own bytes, within these bounds.
 _SMALLEST_FILE, _LARGEST_FILE = 16 << 20, 4 << 30
@@ -122,6 +123,8 @@ def _save_model(weights: _Weights, draft: Path, folder: Path) -> None:
             for names in pending:
                 weights.collect(names)
 
+    if job.is_leader() and (folder / ADAPTER).exists():
+        call("warn", f"{folder} also holds an adapter, which transformers will apply to the model")
     job.on_every_rank(write_own_files)
     written = job.gathered((shards, sum(sizes)))
 

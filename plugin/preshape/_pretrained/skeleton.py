@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers.initialization import meta_device_safe_creation_ops
 
 from .._exported.checkpoint import Checkpoint, refuse_quantised
+from .._exported.fitting import own_region
 from .._exported.names import listed, local
-from .._exported.shards import own_region, read_json
 from .._exported.unfilled import mark
 from .._native import Error, call
 from . import job
@@ -117,7 +119,7 @@ class Skeleton:
 
 
 def _empty_model(source: Source, model_class: Any, options: dict[str, Any]) -> Any:
-    refuse_quantised(read_json(source.folder / "config.json"), source.name)
+    refuse_quantised(source.config(), source.name)
     if "quantization_config" in options:
         raise Error(
             "preshape: from_pretrained cannot quantise a model; leave out quantization_config"
@@ -130,19 +132,12 @@ def _empty_model(source: Source, model_class: Any, options: dict[str, Any]) -> A
         if name in options
     }
     try:
-        config, unused = transformers.AutoConfig.from_pretrained(
-            source.folder, return_unused_kwargs=True, trust_remote_code=False, **options
-        )
-        if unknown := [name for name in unused if name in options]:
-            raise Error(
-                f"preshape: {unknown[0]} is no option of from_pretrained, and no field of "
-                f"{type(config).__name__}"
-            )
+        config = _config(source, options)
         config.name_or_path = source.name
         model_class = model_class or _named_class(config, source.name)
         build = getattr(model_class, "from_config", None) or model_class._from_config
         dtype = (config.dtype or torch.float32) if dtype == "auto" else dtype
-        with torch.device("meta"):
+        with torch.device("meta"), meta_device_safe_creation_ops():
             model = build(config, dtype=dtype, **choices)
         if model.can_generate() and (source.folder / "generation_config.json").exists():
             model.generation_config = transformers.GenerationConfig.from_pretrained(source.folder)
@@ -158,6 +153,18 @@ def _empty_model(source: Source, model_class: Any, options: dict[str, Any]) -> A
             if re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(kept)
     return model.train()
+
+
+def _config(source: Source, fields: dict[str, Any]) -> Any:
+    """AutoConfig takes other keywords too, such as `subfolder`, that the weights would ignore."""
+    read = partial(transformers.AutoConfig.from_pretrained, source.folder, trust_remote_code=False)
+    config = read()
+    if unknown := [name for name in fields if not hasattr(config, name)]:
+        raise Error(
+            f"preshape: {unknown[0]} is no option of from_pretrained, and no field of "
+            f"{type(config).__name__}"
+        )
+    return read(**fields) if fields else config
 
 
 def _named_class(config: Any, name: str) -> Any:

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from transformers.utils.logging import tqdm
 
-from .._exported.names import listed, plain_name
+from .._exported.names import listed, plain_name, reshard
 from .._exported.stage import assemble
 from .._native import Error, call
 from .._pipelining.topology import PipelineStage
@@ -30,16 +29,23 @@ class LocalStage:
 
     def current(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Pairs of a tensor of the skeleton and the stage's own, which may be sharded."""
-        for module in self.stage.submod.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+        reshard(self.stage.submod)
         own = {plain_name(name): each for name, each in tensors_of(self.module).items()}
         if lost := [name for name in self.origins if name not in own]:
             raise Error(f"preshape: a wrapper has renamed or removed the weight {listed(lost)}")
         return [(tensor, own[name]) for name, tensor in self.origins.items()]
 
+    def added(self) -> list[str]:
+        """The trainable parameters that the trainer has added to those of the model."""
+        known = {tensor for _, tensor in self.current()}
+        named = self.stage.submod.named_parameters()
+        return [plain_name(name) for name, p in named if p.requires_grad and p not in known]
+
     def load(self, skeleton: Skeleton, device: torch.device) -> None:
-        self.stage.submod.to_empty(device=device)
+        # Unlike to_empty, this keeps the values of weights that a wrapper has added.
+        self.stage.submod._apply(
+            lambda each: torch.empty_like(each, device=device) if each.is_meta else each.to(device)
+        )
         title = f"Loading stage {self.stage.stage_index}"
         for tensor, target in tqdm(self.current(), desc=title, disable=not job.is_leader()):
             skeleton.fill(tensor, target)

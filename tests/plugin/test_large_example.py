@@ -49,7 +49,8 @@ def one_process(args, steps):
             inputs = large.batch(args, tokenizer, step * args.replicas + replica)
             for tensors in zip(*(t.chunk(args.microbatches) for t in inputs.values()), strict=True):
                 part = dict(zip(inputs, tensors, strict=True))
-                loss = large.next_token_loss(model(**part).logits, large.targets_of(part))
+                target = part.pop("target")
+                loss = large.next_token_loss(model(**part).logits, target)
                 (loss := loss / (args.microbatches * args.replicas)).backward()
                 losses[-1] += loss.item()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), args.max_norm).item())
@@ -94,7 +95,7 @@ def check(backend, tmp_path, *flags):
     )
     words = f"--folder {tmp_path} --model {model} --replicas 2 --steps 2 --text {text}".split()
     words += ["--max-length", "1024"] if name else ["--max-length", "999", "--lr", "1e-2"]
-    args = large.parser().parse_args([*words, "--max-norm", "0.1", *flags])
+    args = large.parser.parse_args([*words, "--max-norm", "0.1", *flags])
     printed = "".join(values(run(4, train, args, backend=backend, timeout=300)))
     printed += "".join(values(run(4, train, args, backend=backend, timeout=300)))
     steps, losses, lengths, norms = zip(

@@ -131,6 +131,7 @@ def endings(kind):
         lambda x: x.sum(-1, keepdim=True),
         lambda x: F.normalize(x, dim=-1),
         lambda x: F.pad(x, (1, 1), "reflect"),
+        lambda x: F.interpolate(x, 2 * WIDTH),
         lambda x: x.float().to(torch.get_autocast_dtype(kind)),
         lambda x: x.float() if torch.is_autocast_enabled(kind) else x,
         lambda x: without_autocast(kind, x),
@@ -222,7 +223,7 @@ def with_flex_attention(mask_is_given):
 
     trainer = Trainer(layers(first, last), device=device, reference=False)
     autocast = partial(torch.autocast, device.type, HALF, cache_enabled=False)
-    for length in (5, 7, 9, 11):
+    for length in (5, 7, 9, 11) if mask_is_given else (130, 140, 150, 260):  # A block has 128.
         trainer.modules[0].masks = [mask_for(length)]
         losses = trainer.run(
             data(8, length).to(device), target=torch.zeros(8, device=device), context=autocast
@@ -282,14 +283,14 @@ def test_each_attention_kernel_and_questions_to_the_device_are_traced(backend, t
 
 def asking_torch_cuda():
     """The three answers are made up, and everything else is the real torch.cuda with no GPU."""
-    from torch.cuda import current_stream, get_device_capability, synchronize
+    from torch.cuda import Event, current_stream, get_device_capability, synchronize
 
     cuda, device = torch.cuda, torch.device("cuda", 1)
-    properties = SimpleNamespace(major=9, minor=0, name="H100")
+    properties = SimpleNamespace(major=9, minor=0, name="H100", total_memory=80)
     answers = {"current_device": 1, "get_device_properties": properties, "is_available": True}
     with mock.patch.multiple(cuda, **{k: mock.Mock(return_value=v) for k, v in answers.items()}):
         ask_device(device)
-    fakes = FakeTensorMode()
+    fakes, made_earlier = FakeTensorMode(allow_non_fake_inputs=True), Event()
     with fakes, StandIns(fakes, ConstantsStayReal(), device):
         side = cuda.Stream()
         side.wait_stream(current_stream())
@@ -297,7 +298,13 @@ def asking_torch_cuda():
             x = torch.ones(4, 4, device=cuda.current_device()).cuda()
             x.record_stream(side)
             dtypes = (x @ x).dtype, (x @ x).sum().dtype
-        cuda.Event().record()
+        for event in (cuda.Event(), Event(), made_earlier):
+            event.record()
+            event.synchronize()
+        with torch.random.fork_rng([1]):
+            cuda.manual_seed(0)
+        assert torch.get_device_module(x.device).get_device_capability(x.device) == (9, 0)
+        assert cuda.mem_get_info() == (80, 80) and not cuda.memory_stats()["num_ooms"]
         synchronize()
         return get_device_capability(device), cuda.is_bf16_supported(), dtypes
 

@@ -71,6 +71,14 @@ class DeviceAutocast:
     def _replace_cpu_kernels(self) -> None:
         registered = torch._C._dispatch_get_registrations_for_dispatch_key
         on_device = set(registered(self._key))
+        # F.interpolate calls these overloads. With symbolic sizes they are decomposed in Python,
+        # and so never reach the operators that the device casts.
+        upsampling = [name.removeprefix("aten::") for name in on_device if "upsample_" in name]
+        on_device |= {
+            f"aten::{name}.vec"
+            for name in upsampling
+            if hasattr(getattr(torch.ops.aten, name, None), "vec")
+        }
         for name in on_device.union(registered("AutocastCPU")):
             namespace, _, rest = name.partition("::")
             kernel = torch.library.fallthrough_kernel

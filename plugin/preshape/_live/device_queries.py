@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -24,6 +25,7 @@ _QUESTIONS = (
 )
 # These act on the device, or count its memory, and so have nothing to do in a trace.
 _ACTIONS = ("empty_cache", "reset_peak_memory_stats", "set_device", "set_stream", "synchronize")
+_SEEDINGS = ("manual_seed", "manual_seed_all", "set_rng_state")
 _COUNTERS = ("max_memory_allocated", "max_memory_reserved", "memory_allocated", "memory_reserved")
 _HANDLES = ("Event", "Stream", "current_stream", "default_stream")
 _CONTEXTS = ("device", "device_index", "device_of", "stream")
@@ -79,13 +81,33 @@ def answer_for_device(device: torch.device) -> None:
     for (module, name), answer in _answers(device).items():
         redirect(module, name, _constant(answer))
     replacements: dict[str, Any] = dict.fromkeys(_HANDLES + _CONTEXTS, _Idle)
-    replacements |= dict.fromkeys(_ACTIONS, _constant(None))
+    replacements |= dict.fromkeys(_ACTIONS + _SEEDINGS, _constant(None))
     replacements |= dict.fromkeys(_COUNTERS, _constant(0))
     replacements["is_current_stream_capturing"] = _constant(False)
+    replacements["memory_stats"] = lambda *_, **__: defaultdict(int)
+    replacements["get_rng_state"] = lambda *_, **__: torch.zeros(16, dtype=torch.uint8)
     for module in _modules_of(device):
         torch.Tensor.record_stream = _constant(None)
+        properties = _answers(device).get((module, "get_device_properties"))
+        replacements["mem_get_info"] = _constant((getattr(properties, "total_memory", 0),) * 2)
+        for name in ("Event", "Stream"):
+            _make_idle(vars(module).get(name))
         for name in replacements.keys() & vars(module).keys():
             redirect(module, name, replacements[name])
+        # A stand-in's device is the CPU, so torch.get_device_module gives the model torch.cpu.
+        for name in (*_QUESTIONS, *replacements, "is_bf16_supported"):
+            if hasattr(module, name):
+                vars(torch.cpu).setdefault(name, getattr(module, name))
+
+
+def _make_idle(kind: Any) -> None:
+    """Reaches the streams and events that a model made before the trace, or that it makes from a
+    class that it imported."""
+    with suppress(TypeError, AttributeError):  # The class is written in C, or the device has none.
+        kind.__new__ = lambda *_, **__: _Idle()
+        for name, method in vars(_Idle).items():
+            if callable(method) and not name.startswith("_"):
+                setattr(kind, name, method)
 
 
 def _modules_of(device: torch.device) -> list[Any]:

@@ -27,8 +27,8 @@ namespace ops {
 namespace {
 
 /// The class in preshape/_core/actions.py for each alternative of Action, in order.
-constexpr std::array kActionNames = {"Wait",    "Describe",    "Trace", "Collect",      "Connect",
-                                     "Compare", "CompileHint", "Prime", "FinishPriming"};
+constexpr std::array kActionNames = {"Wait",    "Describe",    "Trace", "Collect",       "Connect",
+                                     "Compare", "CompileHint", "Prime", "FinishPriming", "Restore"};
 static_assert(kActionNames.size() == std::variant_size_v<Action>);
 
 Handles<OpenMachine>& machines() {
@@ -80,6 +80,7 @@ Step parse_step(const std::string& text) {
                   .history = histories().at(each.at("history").get<int64_t>()),
                   .slow_at_first = each.at("slow_at_first").get<bool>(),
                   .compiled = each.at("compiled").get<bool>(),
+                  .lazy = each.at("lazy").get<bool>(),
                   .sample = each.at("sample").get<std::optional<Signature>>()});
     stage.history->compilations.dynamism = each.at("dynamism").get<Dynamism>();
   }
@@ -101,10 +102,9 @@ std::string settings(const std::string& overrides) {
                    {"varying_dims", read.varying_dims}});
 }
 
-/// Whether the step would be primed, if the other ranks were like this one.
-int64_t would_prime(const std::string& overrides, const std::string& step) {
+int64_t promises_priming(const std::string& overrides, const std::string& step) {
   const Priming setting = read_settings(parse_json(overrides).get<Overrides>()).prime;
-  return PrimeFacts::of(parse_step(step), setting).primes() ? 1 : 0;
+  return PrimeFacts::of(parse_step(step), setting).promises_priming() ? 1 : 0;
 }
 
 int64_t history_open() { return histories().add(std::make_shared<CompileHistory>()); }
@@ -249,6 +249,10 @@ void machine_primed(int64_t handle, const std::string& outputs,
                                            integers);
 }
 
+void machine_examined(int64_t handle, bool changed, bool restorable) {
+  Locked(handle)->machine.priming().examined(changed, restorable);
+}
+
 void machine_saw_ranges(int64_t handle, int64_t stage, const std::string& ranges) {
   Locked(handle)->machine.dynamic_dims(stage).saw_ranges(
       parse_json(ranges).get<std::vector<ValueRange>>());
@@ -301,7 +305,7 @@ Locked::Locked(int64_t handle) : open_(machines().at(handle)), lock_(open_->mute
 #define PRESHAPE_HOP "(int machine, int stage, bool backward, int microbatch"
 PRESHAPE_OP(activation, "(str overrides) -> str")
 PRESHAPE_OP(settings, "(str overrides) -> str")
-PRESHAPE_OP(would_prime, "(str overrides, str step) -> int")
+PRESHAPE_OP(promises_priming, "(str overrides, str step) -> int")
 PRESHAPE_OP(history_open, "() -> int")
 PRESHAPE_OP(history_close, "(int history) -> ()")
 PRESHAPE_OP(machine_open, "(int links, str setup) -> int")
@@ -322,6 +326,7 @@ PRESHAPE_OP(machine_described, "(int machine, int stage, str key) -> ()")
 PRESHAPE_OP(machine_traced, "(int machine, int stage, str findings) -> ()")
 PRESHAPE_OP(machine_compared, "(int machine, str[] texts) -> ()")
 PRESHAPE_OP(machine_primed, "(int machine, str outputs, int[] integers) -> ()")
+PRESHAPE_OP(machine_examined, "(int machine, bool changed, bool restorable) -> ()")
 PRESHAPE_OP(machine_saw_ranges, "(int machine, int stage, str ranges) -> ()")
 PRESHAPE_OP(machine_probed, "(int machine, float seconds, float own_seconds) -> ()")
 PRESHAPE_OP(machine_plan, "(int machine) -> str")

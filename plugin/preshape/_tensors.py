@@ -97,8 +97,8 @@ def type_of(tensor: torch.Tensor, gradients: bool = True) -> TensorType:
     return TensorType(tensor.shape, tensor.dtype, gradients and tensor.requires_grad, sharding)
 
 
-def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of `tensor`, in the one layout in which tensors travel."""
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of `tensor`, as a plain tensor."""
     if tensor.requires_grad:
         tensor = tensor.detach()
     if type(tensor) is not torch.Tensor:
@@ -108,7 +108,12 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
             tensor = tensor.trigger_wait()
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    return tensor.contiguous()
+    return tensor
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of `tensor`, in the one layout in which tensors travel between ranks."""
+    return local_part(tensor).contiguous()
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

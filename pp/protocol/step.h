@@ -68,6 +68,8 @@ struct StageStep {
   /// Whether the stage's first call is slow, as it is on a GPU or under torch.compile.
   bool slow_at_first = false;
   bool compiled = false;
+  /// Whether it has parameters that will take their sizes from its first inputs.
+  bool lazy = false;
   /// The types of the tensors that the trainer gave as `prime_inputs`.
   std::optional<Signature> sample;
 
@@ -154,14 +156,17 @@ struct Prime {
   /// Whether to restore the stages' state afterwards. A trainer that expects a probe does its own.
   bool restores = true;
 };
-/// Run the backward passes of the Prime actions since the last FinishPriming, and clean up.
+/// Run the backward passes of the Prime actions since the last FinishPriming, and clean up. A host
+/// that can restore the stages' state then calls PrimePolicy::examined().
 struct FinishPriming {};
+/// Restore what those runs have changed.
+struct Restore {};
 
 }  // namespace action
 
-using Action =
-    std::variant<action::Wait, action::Describe, action::Trace, action::Collect, action::Connect,
-                 action::Compare, action::CompileHint, action::Prime, action::FinishPriming>;
+using Action = std::variant<action::Wait, action::Describe, action::Trace, action::Collect,
+                            action::Connect, action::Compare, action::CompileHint, action::Prime,
+                            action::FinishPriming, action::Restore>;
 
 /// What holds for all of a rank's stages in the current step.
 struct StepContext {
@@ -175,8 +180,8 @@ struct StepContext {
   std::optional<std::vector<Shapes>> bound;
   /// Whether the stages are primed in this step.
   bool primes = false;
-  /// Whether the step compiles for a new kind of shape, and so needs forecasts for its hints.
-  bool needs_hints = false;
+  /// Whether a forecast is worth a trace, because the next stage can then compile sooner.
+  bool needs_forecasts = false;
   /// When the step stops waiting for traces, as seconds_now() counts.
   double deadline = 0;
 

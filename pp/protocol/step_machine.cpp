@@ -89,7 +89,7 @@ void StepMachine::begin(const Step& step) {
   if (phase_ == Phase::kIdle || name != step_name_) {
     phase_ = Phase::kDecidePriming;
     step_name_ = name;
-    context_.primes = context_.needs_hints = false;
+    context_.primes = context_.needs_forecasts = false;
     priming_.begin(step, context_);
     for (auto& [index, local] : stages_) {
       local.forecast = local.assessed = local.hinted = false;
@@ -145,7 +145,8 @@ std::optional<Action> StepMachine::forecast(Local& local) {
     local.dims.assess(forecaster.step(), forecaster.entry(), incoming);
     if (local.dims.compiles()) {
       context_.primes = priming_.meet_new_shape(local.dims);
-      context_.needs_hints = context_.needs_hints || local.dims.any_varies();
+      context_.needs_forecasts |=
+          local.dims.any_varies() || (context_.primes && priming_.saves_time());
     }
   }
   Forecast outgoing;
@@ -212,6 +213,7 @@ std::optional<Action> StepMachine::start() {
   if (phase_ == Phase::kDecidePriming) {
     if (auto action = priming_.decide()) return action;
     context_.primes = priming_.primes_all();
+    context_.needs_forecasts = context_.primes && priming_.saves_time();
     phase_ = Phase::kForecast;
   }
   if (phase_ == Phase::kForecast) {

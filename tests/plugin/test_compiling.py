@@ -184,9 +184,7 @@ def counting(stage, x):
 def test_a_new_length_is_primed_only_on_request(prime, late):
     outcomes = run(2, train, [5, 7, 1, 9], [None, counting], PRESHAPE_PRIME=prime)
     assert [count for _, count in values(outcomes)] == [2 * late] * 2
-    assert (
-        logs(outcomes).count("this step compiles stage after stage; set PRESHAPE_VAR") == late
-    )
+    assert logs(outcomes).count("this step compiles stage after stage; set PRESHAPE_VAR") == late
 
 
 def replicas(shard):

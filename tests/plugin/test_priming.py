@@ -1,3 +1,5 @@
+import os
+
 import preshape
 import pytest
 import torch
@@ -111,3 +113,23 @@ def connected(schedule, stages):
 )
 def test_connection_set_up_completes_once_when_forced_on_gloo(schedule, stages):
     assert values(run(3, connected, schedule, stages)) == [0, 1, 2]
+
+
+def after_the_boundary_has_moved(lazy):
+    def second(layer, x):
+        return layer.map(layer.narrow(x))
+
+    preshape.enable(prime=1)
+    widen = lambda layer, x: layer.map(x).repeat(1, 1, int(os.environ["COPIES"]))  # noqa: E731
+    narrow = nn.LazyLinear(WIDTH) if lazy else nn.Linear(int(os.environ["COPIES"]) * WIDTH, WIDTH)
+    trainer = Trainer([Layer(widen), Layer(second, narrow=narrow)], reference=False)
+    trainer.run(data())
+    return trainer.counts["extra_forwards"]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_stale_forecast_neither_sizes_a_lazy_module_nor_primes_a_stage_twice(lazy):
+    for copies in (2, 1):
+        outcomes = run(2, after_the_boundary_has_moved, lazy, COPIES=copies)
+        assert values(outcomes) == [1, 1]
+    assert ("could not be primed" in logs(outcomes)) != lazy

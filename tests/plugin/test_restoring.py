@@ -4,6 +4,7 @@ import collections
 import ctypes
 import threading
 import time
+import weakref
 
 import numpy as np
 import preshape
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from preshape._core.priming import values as tensor_values
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from tests.plugin.ranks import run, values
 from tests.plugin.trainer import WIDTH, Layer, Trainer, data, layers
@@ -149,7 +151,7 @@ def asks(how, compiled):
     for number in range(3):
         if number == 2:
             trainer.schedule._stage_forward_initialized = False
-        coming = dist.get_rank() == 0 and not trainer.schedule._stage_forward_initialized
+        coming = not trainer.schedule._stage_forward_initialized
         trainer.modules[0].cursor = trainer.reference[0].cursor = 0
         trainer.modules[0].rewinds, trainer.counts["extra_forwards"] = coming, 0
         trainer.step(data())
@@ -157,10 +159,134 @@ def asks(how, compiled):
     return answers
 
 
-@pytest.mark.parametrize("how", ["enable before", "enable after", "attach"])
-@pytest.mark.parametrize("compiled", [[], [0], [1]])
+@pytest.mark.parametrize(
+    ("how", "compiled"), [("enable before", []), ("enable after", [0]), ("attach", [1])]
+)
 def test_a_trainer_that_asks_about_the_probe_gets_what_it_was_told(how, compiled):
-    first, second = values(run(2, asks, how, compiled))
-    primed = compiled == [0]
-    assert first == [(primed, primed), (False, 0), (True, 1)]
-    assert [extra for _, extra in second] == [primed, 0, 1]
+    assert values(run(2, asks, how, compiled)) == [[(True, 1), (False, 0), (True, 1)]] * 2
+
+
+def test_with_priming_off_a_trainer_is_told_that_no_probe_is_coming():
+    outcomes = run(2, asks, "enable before", [0, 1], PRESHAPE_PRIME=0)
+    assert [answers[:2] for answers in values(outcomes)] == [[(False, 0)] * 2] * 2
+
+
+def compiled(module):
+    module.map.compile(backend="eager")
+    return module
+
+
+def asks_within_a_step():
+    def forward(layer, x):
+        if type(x) is torch.Tensor:
+            answers.append(bool(trainer.schedule._stage_forward_initialized))
+        return layer.map(x)
+
+    preshape.enable()
+    trainer, answers = Trainer(layers(forward, None), wrap=compiled, reference=False), []
+    for _ in range(2):
+        trainer.run(data())
+    return answers
+
+
+def test_within_a_step_the_flag_is_false_only_while_the_stage_is_primed():
+    assert values(run(2, asks_within_a_step, timeout=20))[0] == [False] + [True] * 8
+
+
+def counts_calls(logs):
+    def forward(layer, x):
+        layer.calls += 1
+        return layer.map(x)
+
+    def loss(output, _target):
+        if logs:
+            LOGGED.append(None)
+        return output.sum()
+
+    preshape.enable()
+    modules = [Layer(forward, calls=0) for _ in range(3)]
+    Trainer(modules, loss=loss, wrap=compiled, reference=False).run(data())
+    return modules[dist.get_rank()].calls
+
+
+def test_state_is_put_back_on_every_stage_or_on_none():
+    assert values(run(3, counts_calls, False)) == [4] * 3
+    probe_runs_the_loss = torch.__version__ >= "2.12"
+    assert values(run(3, counts_calls, True)) == [4 + probe_runs_the_loss] * 3
+
+
+SEEN = weakref.WeakSet()
+# The halves of an initialisation that cannot be put back.
+OTHER_HALVES = {
+    "weak set": SEEN.add,
+    "event": lambda layer: layer.event.set(),
+    "freezing": lambda layer: layer.map.bias.requires_grad_(False),
+    "NumPy's generator": lambda _: np.random.rand(),
+    "global hook": lambda _: nn.modules.module.register_module_forward_hook(lambda *_: None),
+    "module hook": lambda layer: layer.register_state_dict_pre_hook(print),
+    "optimizer": lambda layer: layer.optimizer.add_param_group({"params": [torch.ones(1)]}),
+}
+
+
+def initialises():
+    def forward(layer, x):
+        if not layer.done:
+            layer.done = True
+            OTHER_HALVES[layer.other_half](layer)
+            layer.times.value += 1
+        return layer.map(x)
+
+    preshape.enable()
+    found = {}
+    for name in OTHER_HALVES:
+        layer = Layer(forward, done=False, other_half=name, times=ctypes.c_long())
+        layer.event, layer.optimizer = threading.Event(), torch.optim.SGD(layer.parameters())
+        Trainer([Layer(), layer], wrap=compiled, reference=False).run(data())
+        found[name] = layer.times.value
+    return found
+
+
+def test_an_initialisation_with_a_half_outside_the_stage_happens_once():
+    assert values(run(2, initialises))[1] == dict.fromkeys(OTHER_HALVES, 1)
+
+
+def with_gradients_allocated():
+    preshape.enable()
+    trainer = Trainer(layers(None, None), wrap=compiled)
+    parameters = list(trainer.stages[0].submod.parameters())
+    for each in parameters:
+        each.grad = torch.zeros_like(each)
+    zero = lambda: [each.grad.zero_() for each in parameters]  # noqa: E731
+    trainer.schedule.register_post_metadata_inference_cleanup(zero)
+    trainer.step(data())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.15", reason="this PyTorch has no such callback")
+def test_a_callback_finds_the_gradients_in_place():
+    run(2, with_gradients_allocated)
+
+
+def saves_after_an_evaluation():
+    preshape.enable()
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("pp", "dp"))
+    shard = lambda module: fully_shard(compiled(module), mesh=mesh["dp"])  # noqa: E731
+    trainer = Trainer(layers(None, None), wrap=shard, reference=False)
+    trainer.run(data())
+    trainer.run(data(), train=False)
+    return {type(each).__name__ for each in trainer.stages[0].submod.state_dict().values()}
+
+
+def test_fsdp_keeps_the_hooks_that_it_adds_in_its_first_forward():
+    assert values(run(2, saves_after_an_evaluation)) == [{"DTensor"}] * 2
+
+
+def with_a_proxy():
+    preshape.enable()
+    trainer = Trainer(layers(None, None), wrap=compiled)
+    trainer.stages[0].submod.config = weakref.proxy(config := collections.OrderedDict(a=1))
+    trainer.step(data())
+    return trainer.counts["extra_forwards"], len(config)
+
+
+def test_state_that_cannot_be_examined_is_left_alone():
+    assert values(run(2, with_a_proxy)) == [(1, 1)] * 2

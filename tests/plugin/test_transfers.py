@@ -7,9 +7,12 @@ import preshape
 import pytest
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import schedules
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, schedules
+from torch.utils.checkpoint import checkpoint
 
-from tests.plugin.ranks import run
+from tests.plugin.ranks import run, values
 from tests.plugin.trainer import WIDTH, Layer, Trainer, boundaries, data, layers, loss_of
 
 
@@ -150,3 +153,55 @@ def two_schedules():
 
 def test_each_schedule_of_a_group_has_its_own_plan():
     run(2, two_schedules)
+
+
+def transposed_within_a_rank():
+    def second(layer, x):
+        return layer.map(x.transpose(0, 1).contiguous()).transpose(0, 1)
+
+    def third(layer, x):
+        return layer.map(x.transpose(0, 1).view(-1, WIDTH)).view(5, 2, WIDTH).transpose(0, 1)
+
+    preshape.enable()
+    Trainer(layers(None, second, third, None), "ZBVZeroBubble").step(data())
+
+
+def test_adjacent_stages_on_one_rank_keep_their_strides():
+    run(2, transposed_within_a_rank)
+
+
+def checkpoints_after_a_frozen_stage(enabled):
+    def second(layer, x):
+        return layer.head(checkpoint(layer.map, x, use_reentrant=True))
+
+    if enabled:
+        preshape.enable()
+    modules = [Layer().requires_grad_(False), Layer(second, head=nn.Linear(WIDTH, WIDTH))]
+    hidden = torch.empty(2, 5, WIDTH, requires_grad=True)
+    inputs = hidden if dist.get_rank() else hidden.detach()
+    Trainer(modules, reference=False, input_args=inputs, output_args=hidden).run(data())
+    return [None if p.grad is None else p.grad.tolist() for p in modules[1].parameters()]
+
+
+def test_an_input_that_is_declared_to_need_a_gradient_does():
+    stock, ours = (values(run(2, checkpoints_after_a_frozen_stage, on))[1] for on in (False, True))
+    assert ours == stock and None not in stock
+
+
+def schedule_for_each_length():
+    preshape.enable()
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
+    index, schedules = mesh.get_local_rank("pp"), {}
+    module = nn.parallel.DistributedDataParallel(Layer(), process_group=mesh.get_group("dp"))
+    for length in [(5, 7, 7), (5, 5, 7)][mesh.get_local_rank("dp")]:
+        if length not in schedules:
+            hidden = torch.empty(2, length, WIDTH, requires_grad=True)
+            shapes = {"input_args": hidden if index else hidden.detach(), "output_args": hidden}
+            group = mesh.get_group("pp")
+            stage = PipelineStage(module, index, 2, torch.device("cpu"), group=group, **shapes)
+            schedules[length] = Schedule1F1B(stage, 4, loss_of)
+        schedules[length].step(*[data(8, length)][index:], target=torch.ones(8))
+
+
+def test_replicas_may_start_a_schedule_at_different_steps():
+    run(4, schedule_for_each_length, timeout=20)

@@ -68,7 +68,23 @@ class FinishPriming:
     pass
 
 
-Action = Wait | Describe | Trace | Collect | Connect | Compare | CompileHint | Prime | FinishPriming
+@dataclass(frozen=True)
+class Restore:
+    pass
+
+
+Action = (
+    Wait
+    | Describe
+    | Trace
+    | Collect
+    | Connect
+    | Compare
+    | CompileHint
+    | Prime
+    | FinishPriming
+    | Restore
+)
 _BY_NAME = {kind.__name__: kind for kind in Action.__args__}
 
 

@@ -19,6 +19,7 @@ from .pipeline import Pipeline
 from .priming.hints import CompileHints
 from .priming.replicas import Replicas
 from .priming.run import PrimeRun
+from .priming.state import SavedState
 from .transfers import StageTransfers
 
 
@@ -37,6 +38,7 @@ class Executor:
         self._stages = {stage.index: stage for stage in host.stages}
         self._hints: CompileHints | None = None
         self._priming: PrimeRun | None = None
+        self._saved: SavedState | None = None
 
     def __enter__(self) -> Executor:
         return self
@@ -51,7 +53,9 @@ class Executor:
 
     def begin(self) -> bool:
         """Returns whether preshape moves the step's tensors."""
-        return self.machine.begin(self._pipeline.step_text(self.host, self.step), self.perform)
+        carries = self.machine.begin(self._pipeline.step_text(self.host, self.step), self.perform)
+        self._saved = None
+        return carries
 
     def finish(self) -> None:
         self.machine.finish(self.perform)
@@ -126,8 +130,11 @@ class Executor:
                 text = codec.payload_text(outputs) if outputs else "null"
                 self.machine.call("primed", text, integers)
             case actions.FinishPriming() if self._priming is not None:
-                self._priming.finish()
+                self._saved, restorable = self._priming.finish()
                 self._priming = None
+                self.machine.call("examined", self._saved is not None, restorable)
+            case actions.Restore() if self._saved is not None:
+                self._saved.restore()
 
     def _is_last(self, index: int) -> bool:
         return index + 1 == len(self._pipeline.stage_ranks)

@@ -36,12 +36,14 @@ class Host(Protocol):
     """One pipeline on one rank. The core keeps it for one step only."""
 
     group: dist.ProcessGroup
-    # This rank's stages, in rising order.
-    stages: Sequence[Stage]
     # Whether the trainer's probe runs the loss and a backward pass.
     probes_backward: bool
     # Whether it also sends outside a batch, for which NCCL makes a communicator of two ranks.
     sends_alone: bool
+
+    @property
+    def stages(self) -> Sequence[Stage]:
+        """This rank's stages, in rising order."""
 
     def stage_ranks(self) -> list[int]:
         """For each stage of the pipeline, the rank in `group` that holds it."""
@@ -82,6 +84,8 @@ class Step:
     given: Mapping[int, list[Arguments]]
     # Returns the loss of a microbatch, on the last stage's rank.
     loss: Callable[[int], Loss | None] = lambda microbatch: None
+    # The user's other code that runs in a forward, such as contexts around it.
+    hooks: Callable[[], list[Any]] = list
     # These are the fields of the same names in pp/protocol/step.h.
     captured: bool = False
     stock_probes: bool = False

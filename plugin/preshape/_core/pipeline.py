@@ -6,6 +6,8 @@ import json
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import nn
+
 from .._live.key import StageKey, surroundings
 from .._native import call
 from .._tensors import type_of
@@ -55,12 +57,12 @@ class Pipeline:
         return self._last[1]
 
 
-def would_prime(host: Host, step: Step, setup: Setup) -> bool:
-    """Whether `step` would be primed as a first step, if the other ranks were like this one."""
+def promises_priming(host: Host, step: Step, setup: Setup) -> bool:
+    """The answer for a trainer that asks whether an extra forward will come before `step`."""
     # The trainer may yet compile a module, so no history is kept.
     histories = [history_of(stage.module, keep=False) for stage in host.stages]
     facts = _facts(host, step, histories)
-    return call("would_prime", json.dumps(setup.overrides), _text(facts)) == 1
+    return call("promises_priming", json.dumps(setup.overrides), _text(facts)) == 1
 
 
 def _facts(host: Host, step: Step, histories: list[CompileHistory]) -> dict[str, Any]:
@@ -88,6 +90,7 @@ def _stage_facts(stage: Stage, history: CompileHistory, step: Step) -> dict[str,
         "dynamism": history.dynamism,
         "slow_at_first": history.compiled or stage.device.type != "cpu",
         "compiled": history.compiled,
+        "lazy": any(map(nn.parameter.is_lazy, history.lazy_tensors)),
         "sample": sample and [type_of(tensor) for tensor in sample],
     }
 

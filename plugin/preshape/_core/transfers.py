@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from .._nesting import PLAIN_TUPLE, Flat, Structure
-from .._tensors import Layouts, TensorType, dense, nameable, type_of
+from .._tensors import Layouts, TensorType, local_part, nameable, type_of
 from .channel import PeerChannel
 from .codec import Payload
 from .machine import Machine, Perform
@@ -66,7 +66,7 @@ class StageTransfers:
         for tensor, each in zip(tensors, signature, strict=True):
             if each.sharding is not None:
                 self._layouts.remember(tensor, each.sharding)
-        self._inputs[microbatch] = [dense(tensor).detach() for tensor in tensors]
+        self._inputs[microbatch] = [local_part(tensor).detach() for tensor in tensors]
 
     def inputs(self, microbatch: int) -> tuple[list[torch.Tensor], Structure]:
         """Call it once the receives have completed."""

@@ -59,19 +59,20 @@ def _unsharded_spec(record: Any) -> Any:
     return getattr(record, "_unsharded_dtensor_spec", None) or getattr(record, "_tp_spec", None)
 
 
-def _meshes(modules: list[nn.Module]) -> list[Any]:
-    """The meshes over which the forward itself sees parameters spread."""
-    sharded = sharded_parameters(modules)
-    meshes: dict[int, Any] = {}
+def _specs(modules: list[nn.Module]) -> list[Any]:
+    """The layouts of the parameters that the forward itself sees spread over a mesh."""
+    sharded, specs = sharded_parameters(modules), []
     for module in modules:
         for name, parameter in module._parameters.items():
             if sharded and (id(module), name) in sharded:
-                spec = _unsharded_spec(sharded[id(module), name])
-                if spec is not None:
-                    meshes[id(spec.mesh)] = spec.mesh
+                specs.append(_unsharded_spec(sharded[id(module), name]))
             elif type(parameter) is not nn.Parameter and isinstance(parameter, DTensor):
-                meshes[id(parameter.device_mesh)] = parameter.device_mesh
-    return list(meshes.values())
+                specs.append(parameter._spec)
+    return [spec for spec in specs if spec is not None]
+
+
+def _meshes(modules: list[nn.Module]) -> list[Any]:
+    return list({id(spec.mesh): spec.mesh for spec in _specs(modules)}.values())
 
 
 def _places(modules: list[nn.Module]) -> list[tuple[Any, Any]]:
@@ -110,10 +111,20 @@ def tensor_parallel_ranks(modules: list[nn.Module]) -> list[int]:
 
 def peer_groups(modules: list[nn.Module], training: bool) -> list[dist.ProcessGroup]:
     """The groups in which a step of these modules runs collectives, in an order all ranks share."""
-    meshes = _meshes(modules) + [group.mesh_info.mesh for group in _groups(modules)]
-    groups = [group for mesh in meshes for group in mesh.get_all_groups()]
     if training:
+        meshes = _meshes(modules) + [group.mesh_info.mesh for group in _groups(modules)]
+        groups = [group for mesh in meshes for group in mesh.get_all_groups()]
         groups += [module.process_group for module in modules if is_replicator(module)]
+    else:
+        # Ranks that hold whole copies may evaluate without each other.
+        split = {
+            (spec.mesh, dimension)
+            for spec in _specs(modules)
+            for dimension, placement in enumerate(spec.placements)
+            if not placement.is_replicate()
+        }
+        split |= {(each.mesh_info.mesh, each.mesh_info.shard_mesh_dim) for each in _groups(modules)}
+        groups = [mesh.get_group(dimension) for mesh, dimension in split if dimension is not None]
     groups += [item.process_group for item in modules if isinstance(item, FullyShardedDataParallel)]
     named = {group.group_name: group for group in groups if group.size() > 1}
     return [named[name] for name in sorted(named)]
@@ -176,6 +187,12 @@ def trained_parameters(modules: list[nn.Module]) -> list[torch.Tensor]:
             if parameter is not None and (id(module), name) not in sharded:
                 found[id(parameter)] = parameter
     return list(found.values())
+
+
+def register_first_call_hooks(modules: list[nn.Module]) -> None:
+    """Adds the state-dict hooks that FSDP would otherwise add in the modules' first forward."""
+    for group in _groups(modules):
+        group._register_state_dict_hooks()
 
 
 @contextmanager

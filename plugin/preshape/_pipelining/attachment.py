@@ -18,7 +18,7 @@ import torch.distributed as dist
 from .. import _bundle, _compile_keys
 from .._core.host import Step
 from .._core.machine import Machine, Settings, Setup
-from .._core.pipeline import would_prime
+from .._core.pipeline import promises_priming
 from .._native import Error, call
 from .._plan import Plan
 from . import flags, overrides, topology, traced, versions
@@ -117,7 +117,7 @@ class Attachment:
             return True
         given: dict[int, list[Any]] = {stage.index: [] for stage in host.stages}
         step = Step(schedule._has_backward, given, stock_probes=not host.declares())
-        self._told_probe = would_prime(host, step, self._setup)
+        self._told_probe = promises_priming(host, step, self._setup)
         return self._told_probe
 
     def _step(
@@ -125,9 +125,8 @@ class Attachment:
     ) -> Any:
         if (runner := self._runner_for(schedule)) is None:
             return method(*args, **kwargs)
-        arguments = (
-            dict(zip(_parameters(type(schedule)._step_microbatches), args, strict=False)) | kwargs
-        )
+        arguments = dict(zip(_parameters(type(schedule)), args, strict=False)) | kwargs
+        flags.settle(schedule)
         told, self._told_probe = self._told_probe, None
         result = runner.step(schedule, partial(method, *args, **kwargs), arguments, told)
         _bundle.report_use()
@@ -181,8 +180,10 @@ class Attachment:
 
 
 @cache
-def _parameters(method: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(method).parameters)[1:]
+def _parameters(schedule_class: type[Schedule]) -> list[str]:
+    """Those of PyTorch's own `_step_microbatches`, which a subclass may take as `*args`."""
+    base = next(each for each in schedule_class.__mro__ if each.__module__.startswith("torch."))
+    return list(inspect.signature(base._step_microbatches).parameters)[1:]  # type: ignore[attr-defined]
 
 
 def _find(name: str, setup: Setup, restored: str) -> Attachment:

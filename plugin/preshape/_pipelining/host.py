@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._core.host import Loss, Stage, Step
+from .._core.host import Loss, Step
 from .._live.arguments import Arguments
 from .._native import Error
 from .._nesting import arguments_of
@@ -26,8 +27,24 @@ class StageView:
         self.index: int = stage.stage_index
         self.module: nn.Module = stage.submod
         self.device: torch.device = torch.device(stage.device)
+        # False in an evaluation, and where a plan says which tensors have gradients.
+        self.differentiates_inputs = False
+
+    def require_gradients(self, received: Sequence[Any]) -> None:
+        """PyTorch may make inputs require a gradient although their sender is frozen. A reentrant
+        checkpoint needs that to train its weights. No such gradient is sent back."""
+        if not (self.differentiates_inputs and self.index and torch.is_grad_enabled()):
+            return
+        tensors = [each for each in received if isinstance(each, torch.Tensor)]
+        if any(each.requires_grad for each in tensors):
+            return
+        wanted = self._version.differentiable_inputs(self._stage, tensors)
+        if wanted and any(each.requires_grad for each in self.module.parameters()):
+            for tensor in wanted:
+                tensor.requires_grad_()
 
     def run(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.require_gradients(args)
         return self._version.forward(self._stage, module, args, kwargs)
 
     def meshes(self, names: tuple[str, ...]) -> Iterable[DeviceMesh | None]:
@@ -38,7 +55,7 @@ class ScheduleHost:
     def __init__(self, schedule: Schedule, version: Version) -> None:
         self.schedule, self.version = schedule, version
         self.torch_stages = topology.stages_of(schedule)
-        self.stages: Sequence[Stage] = [StageView(stage, version) for stage in self.torch_stages]
+        self.stages = [StageView(stage, version) for stage in self.torch_stages]
         self.group = topology.group_of(self.torch_stages[0])
         self.probes_backward, self.sends_alone = version.probes_backward, version.sends_alone
 
@@ -91,7 +108,9 @@ class ScheduleHost:
             options = self.version.loss_options(schedule, arguments, microbatch)
             return Loss(schedule._loss_fn, arguments["target_mbs"][microbatch], options)
 
-        return Step(schedule._has_backward, given, loss)
+        return Step(
+            schedule._has_backward, given, loss, partial(self.version.hooks, self.torch_stages)
+        )
 
     def samples(self, prime_inputs: Any) -> dict[int, Any]:
         """Takes one sample for all the local stages, or a mapping from their indices."""

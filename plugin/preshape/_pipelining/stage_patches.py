@@ -64,6 +64,8 @@ class StagePatches:
 
     def _retrieve_recv_activations(self, fwd_chunk_id: int) -> tuple[torch.Tensor, ...]:
         tensors, self._structure = self._transfers.inputs(fwd_chunk_id)
+        if tensors and not tensors[0].requires_grad:
+            self._host.stages[self._host.torch_stages.index(self._stage)].require_gradients(tensors)
         return tuple(tensors)
 
     def forward_maybe_with_nosync(self, *args: Any, **kwargs: Any) -> Any:

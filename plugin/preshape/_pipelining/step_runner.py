@@ -54,13 +54,10 @@ class StepRunner:
 
     def initialize(self, schedule: Schedule, run: Callable[[], Any]) -> Any:
         """Takes the place of the warm-up round, which a trainer may also call outside a step."""
-        if self._carrying and self.mode == "shadow":
+        if self._carrying:
             return None
-        if self._carrying or self._join(host := ScheduleHost(schedule, self._version)) == "planned":
-            if flags.will_initialize(schedule, self._version):
-                self._version.initialize_without_probe(topology.stages_of(schedule))
-                flags.mark(schedule, True)
-            self._marked = True
+        if self._join(host := ScheduleHost(schedule, self._version)) == "planned":
+            self._skip_round(schedule)
             return None
         machine = self.machine if self.mode == "shadow" else None
         probes = machine is not None and flags.will_initialize(schedule, self._version)
@@ -95,6 +92,12 @@ class StepRunner:
             self._describe(host, step)
             return self._run_with_machine(host, step, run, patches, began)
 
+    def _skip_round(self, schedule: Schedule) -> None:
+        if flags.will_initialize(schedule, self._version):
+            self._version.initialize_without_probe(topology.stages_of(schedule))
+            flags.mark(schedule, True)
+        self._marked = True
+
     def _join(self, host: ScheduleHost) -> StepMode:
         if self.mode not in (None, "stock") and self._group() is not host.group:
             # The trainer has destroyed its process group, and made another.
@@ -122,6 +125,9 @@ class StepRunner:
         version = self._version
         initializes = flags.will_initialize(host.schedule, version)
         step.stock_probes = (initializes or step.told_probe is True) and not host.declares()
+        if step.training and self._setup.plan is None and not self._settings.has_plan:
+            for view in host.stages:
+                view.differentiates_inputs = True
         if self._samples is not None:
             step.samples = host.samples(self._samples)
         for stage in host.torch_stages:
@@ -187,6 +193,8 @@ class StepRunner:
         return result
 
     def _take_over(self, host: ScheduleHost, executor: Executor, patches: Patches) -> None:
+        if self.mode == "planned":
+            self._skip_round(host.schedule)
         stages, transfers = host.torch_stages, executor.transfers()
         timed = self._settings.report
         with measuring.charging(self._recorder, stages, patches) if timed else nullcontext():

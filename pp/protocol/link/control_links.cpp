@@ -50,10 +50,10 @@ void ControlLinks::send(int64_t to, Topic topic, std::string_view message) {
   route(to, std::move(frame.bytes += message));
 }
 
-void ControlLinks::broadcast(std::string_view message) {
+void ControlLinks::broadcast(std::string_view message, Subject subject) {
   const std::scoped_lock lock(mutex_);
-  inboxes_[{rank_, Topic()}].emplace_back(message);
-  spread(rank_, header(Kind::kBroadcast).bytes += message);
+  inboxes_[{rank_, {subject}}].emplace_back(message);
+  spread(rank_, header(Kind::kBroadcast).number(static_cast<int64_t>(subject)).bytes += message);
 }
 
 std::optional<std::string> ControlLinks::take(int64_t from, Topic topic) {
@@ -188,7 +188,8 @@ bool ControlLinks::await(int64_t seen, std::chrono::duration<double> patience) c
 
 void ControlLinks::absorb(Kind kind, int64_t origin, Reader& reader) {
   if (kind == Kind::kBroadcast) {
-    inboxes_[{origin, Topic()}].emplace_back(reader.rest());
+    const auto subject = static_cast<Subject>(reader.number());
+    inboxes_[{origin, {subject}}].emplace_back(reader.rest());
   } else if (kind == Kind::kNotice) {
     const std::string key = reader.text();
     const int64_t step = reader.number();

@@ -26,6 +26,7 @@ enum class Subject : uint8_t {
   kSummary,
   kTie,
   kPrimed,
+  kRestorable,
   kStillWaiting,
 };
 
@@ -60,8 +61,8 @@ class ControlLinks {
   void send(int64_t to, Topic topic, std::string_view message);
   /// The next message, if it has come. Throws Error if it never will.
   std::optional<std::string> take(int64_t from, Topic topic);
-  /// Sends `message` to every rank, this one included, on Subject::kRound.
-  void broadcast(std::string_view message);
+  /// Sends `message` to every rank, this one included.
+  void broadcast(std::string_view message, Subject subject = Subject::kRound);
 
   /// Stops the job on all ranks. Only the first reason counts.
   void abort(const std::string& reason);

@@ -117,8 +117,8 @@ bool Forecaster::always_traces() const {
 // Otherwise a header costs less than a trace, unless the next stage needs its inputs to compile.
 bool Forecaster::awaits_trace(const StageInputs& inputs) const {
   if (always_traces()) return true;
-  return (context_->primes || context_->needs_hints) && !step_.declared &&
-         !entry()->has_seen(inputs) && !entry()->formula(inputs);
+  return context_->needs_forecasts && !step_.declared && !entry()->has_seen(inputs) &&
+         !entry()->formula(inputs);
 }
 
 action::Trace Forecaster::request(int64_t microbatch, const Payload& received,

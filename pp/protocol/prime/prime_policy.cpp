@@ -61,7 +61,7 @@ std::string types_text(const Signature& tensors) {
 
 /// Fills in `prime` from the forecast. Returns false if that does not give valid inputs.
 bool use_forecast(const StageStep& step, const Prediction& received, action::Prime& prime) {
-  if (!received.known()) return false;
+  if (!received.known() || (step.lazy && step.index > 0)) return false;
   const Signature& tensors = received.payload.tensors;
   prime.received = received.payload;
   prime.integers.resize(tensors.size());
@@ -95,7 +95,8 @@ void PrimePolicy::begin(const Step& step, const StepContext& context) {
   if (deciding_) facts_ = PrimeFacts::of(step, setup_->settings.prime);
   captured_ = context.captured;
   opening_ = context.opening;
-  primes_all_ = compares_forecasts_ = false;
+  primes_all_ = compares_forecasts_ = asks_replicas_ = false;
+  state_.reset();
   replicas_.reset();
   round_.reset();
   turns_.clear();
@@ -104,15 +105,19 @@ void PrimePolicy::begin(const Step& step, const StepContext& context) {
 
 std::optional<Action> PrimePolicy::decide() {
   if (!deciding_) return std::nullopt;
-  if (!replicas_) return action::Compare{one_line(facts_)};
-  if (!round_) round_.emplace(*links_, one_line(merged(*replicas_)));
+  if (asks_replicas_ && !replicas_) return action::Compare{one_line(facts_)};
+  if (!round_) round_.emplace(*links_, one_line(replicas_ ? merged(*replicas_) : facts_));
   if (const auto rank = round_->missing()) return action::Wait{*rank, "agreement"};
   facts_ = merged(round_->messages());
+  round_.reset();
+  // Replicas may start a schedule at different steps, unless a probe would have joined them.
+  if (facts_.may_prime() && !std::exchange(asks_replicas_, true)) return decide();
   deciding_ = false;
   replicas_.reset();
   forced_ = !facts_.unforced;
   // A replay of a CUDA graph would repeat the priming.
   primes_all_ = compares_forecasts_ = facts_.primes() && !captured_;
+  restores_alike_ = primes_all_ && !forced_ && !facts_.expected && !setup_->rehearsed_stage;
   if (primes_all_) remaining_.emplace_back(action::FinishPriming{});
   if (links_->rank() == setup_->stage_ranks[0] && !setup_->rehearsed_stage && facts_.wanted &&
       !facts_.forbidden && !facts_.primes()) {
@@ -126,7 +131,7 @@ std::string PrimePolicy::why_not() const {
   if (facts_.forbidden) return "PRESHAPE_PRIME=0";
   if (!facts_.wanted) return "the stages are eager and on the CPU, so they need no priming";
   if (facts_.unexpected && facts_.stock_probes)
-    return "the trainer was told that no probe is coming, when its stages needed no priming";
+    return "a rank has told the trainer that no probe is coming";
   return "PyTorch would run no probe here, as when shapes are declared; PRESHAPE_PRIME=1 primes "
          "the stages anyway";
 }
@@ -149,7 +154,7 @@ void PrimePolicy::add(const StageStep& step, const DynamicDims& dims) {
                   .uses_sample = step.sample && !step.history->has_run(),
                   .replaces_probe = facts_.stock_probes,
                   .forced = forced_,
-                  .restores = !(facts_.stock_probes && facts_.expected)};
+                  .restores = !facts_.expected};
     turn.sample = step.sample;
     turn.on_forecast = use_forecast(step, dims.received(0), turn.prime);
     if (step.index > 0) first_inputs_ = dims.first_inputs();
@@ -189,8 +194,9 @@ std::optional<Action> PrimePolicy::compare_forecasts() {
   return std::nullopt;
 }
 
-void PrimePolicy::tell(const std::optional<Payload>& outputs,
-                       const std::vector<int64_t>& integers) {
+void PrimePolicy::primed(const std::optional<Payload>& outputs,
+                         const std::vector<int64_t>& integers) {
+  if (turns_.empty()) return;
   const int64_t stage = turns_.front().prime.stage;
   turns_.pop_front();
   if (stage + 1 == std::ssize(setup_->stage_ranks)) return;
@@ -198,9 +204,8 @@ void PrimePolicy::tell(const std::optional<Payload>& outputs,
   links_->send(setup_->stage_ranks[stage + 1], {Subject::kPrimed, stage}, one_line(message));
 }
 
-std::optional<Json> PrimePolicy::hear(int64_t stage) {
-  const int64_t rank = setup_->stage_ranks.at(stage - 1);
-  while (const auto text = links_->take(rank, {Subject::kPrimed, stage - 1})) {
+std::optional<Json> PrimePolicy::hear(int64_t rank, Topic topic) {
+  while (const auto text = links_->take(rank, topic)) {
     // The messages of earlier steps were not needed then.
     if (Json message = parse_json(*text); message.at("step") == links_->steps()) return message;
   }
@@ -215,14 +220,10 @@ std::optional<Action> PrimePolicy::take_turn(Turn& turn) {
     turns_.pop_front();
     return next();
   }
-  const std::optional<Json> message = hear(prime.stage);
-  if (!message) return action::Wait{setup_->stage_ranks[prime.stage - 1], "priming", prime.stage};
+  const int64_t rank = setup_->stage_ranks.at(prime.stage - 1);
+  const std::optional<Json> message = hear(rank, {Subject::kPrimed, prime.stage - 1});
+  if (!message) return action::Wait{rank, "priming", prime.stage};
   auto outputs = message->at("outputs").get<std::optional<Payload>>();
-  // After a failure, a second run is worth making only if the forecast was stale.
-  if (turn.failed && (!outputs || same_types(*outputs, *prime.received))) {
-    tell(std::nullopt, {});
-    return next();
-  }
   if (outputs && prime.uses_sample && types_text(*turn.sample) != types_text(outputs->tensors)) {
     throw Error(cat("stage ", prime.stage, " receives ", types_text(outputs->tensors),
                     ", but prime_inputs has ", types_text(*turn.sample)));
@@ -232,18 +233,29 @@ std::optional<Action> PrimePolicy::take_turn(Turn& turn) {
   return prime;
 }
 
-void PrimePolicy::primed(const std::optional<Payload>& outputs,
-                         const std::vector<int64_t>& integers) {
-  if (turns_.empty()) return;
-  Turn& turn = turns_.front();
-  if (outputs || !turn.on_forecast || turn.prime.stage == 0) return tell(outputs, integers);
-  turn.on_forecast = false;
-  turn.failed = true;
+std::optional<Action> PrimePolicy::restore() {
+  auto& [changed, restorable, heard] = state_.value();
+  if (restores_alike_ && !heard) {
+    links_->broadcast(one_line({{"step", links_->steps()}, {"restorable", restorable}}),
+                      Subject::kRestorable);
+    heard = 0;
+  }
+  // A rank that has nothing to restore waits for no other.
+  for (; heard && changed && restorable && *heard < links_->size(); ++*heard) {
+    const std::optional<Json> message = hear(*heard, {Subject::kRestorable});
+    if (!message) return action::Wait{*heard, "priming"};
+    restorable = message->at("restorable").get<bool>();
+  }
+  const State state = *std::exchange(state_, std::nullopt);
+  if (state.changed && state.restorable) return action::Restore{};
+  if (state.changed) log::debug("the stages' state stays as priming left it, as after a probe");
+  return std::nullopt;
 }
 
 std::optional<Action> PrimePolicy::next() {
   if (auto action = compares_forecasts_ ? compare_forecasts() : std::nullopt) return action;
   if (!turns_.empty()) return take_turn(turns_.front());
+  if (auto action = state_ ? restore() : std::nullopt) return action;
   if (remaining_.empty()) return std::nullopt;
   std::optional<Action> action = std::move(remaining_.front());
   remaining_.pop_front();

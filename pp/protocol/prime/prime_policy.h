@@ -31,6 +31,13 @@ struct PrimeFacts {
 
   /// The facts on one rank.
   static PrimeFacts of(const Step& step, Priming setting);
+  /// The answer for a trainer that asks about the probe. It cannot depend on which stages are slow,
+  /// since other ranks may be asked too, and all must give the same answer.
+  bool promises_priming() const { return !forbidden && first_call && (stock_probes || !unforced); }
+  /// Whether a replica of this pipeline could be primed. If not, the replicas need not be asked.
+  bool may_prime() const {
+    return (stock_probes && expected) || (first_call && (stock_probes || !unforced));
+  }
   /// Whether every stage is primed in this step.
   bool primes() const {
     if (stock_probes && expected) return true;
@@ -48,6 +55,8 @@ class PrimePolicy {
   std::optional<Action> decide();
   /// Whether every stage of the job is primed in this step.
   bool primes_all() const { return primes_all_; }
+  /// False if the stages are primed only because the trainer expects a probe.
+  bool saves_time() const { return facts_.wanted || forced_; }
   /// Call this in a step that compiles. Returns whether the step primes any stage.
   bool meet_new_shape(const DynamicDims& dims);
   /// Call this for each local stage, in rising order, if the step primes any.
@@ -59,6 +68,9 @@ class PrimePolicy {
   /// The host's answer to a Prime action: what the forward returned, or nullopt if it failed, and
   /// the least value of each returned tensor that holds integers.
   void primed(const std::optional<Payload>& outputs, const std::vector<int64_t>& integers);
+  /// The host's answer to FinishPriming: whether the state has changed, and whether this rank and
+  /// its replicas could restore all of it.
+  void examined(bool changed, bool restorable) { state_ = {changed, restorable}; }
 
   /// Why a later run of the job will not prime its first step; empty if it will.
   std::string why_not() const;
@@ -70,19 +82,25 @@ class PrimePolicy {
     std::optional<Signature> sample;
     /// Whether `prime` holds forecast inputs. Otherwise the stage waits for the one before it.
     bool on_forecast = false;
-    bool failed = false;
+  };
+  struct State {
+    bool changed = false;
+    bool restorable = true;
+    /// How many ranks have said that they can restore theirs; absent until this one has spoken.
+    std::optional<int64_t> heard;
   };
 
   std::optional<Action> compare_forecasts();
   std::optional<Action> take_turn(Turn& turn);
-  std::optional<Json> hear(int64_t stage);
-  void tell(const std::optional<Payload>& outputs, const std::vector<int64_t>& integers);
+  std::optional<Action> restore();
+  std::optional<Json> hear(int64_t rank, Topic topic);
 
   ControlLinks* links_;
   const Setup* setup_;
   PrimeFacts facts_;
   /// Whether the ranks have yet to agree on this step's facts.
   bool deciding_ = false;
+  bool asks_replicas_ = false;
   std::optional<std::vector<std::string>> replicas_;
   std::optional<Round> round_;
   bool captured_ = false;
@@ -97,6 +115,11 @@ class PrimePolicy {
   std::deque<Turn> turns_;
   /// The actions that follow the turns, and that need nothing from other ranks.
   std::deque<Action> remaining_;
+  /// From FinishPriming until it is known whether to restore.
+  std::optional<State> state_;
+  /// Whether the state is restored on all stages or on none, so that the job ends up either as
+  /// after the probe or as with no probe.
+  bool restores_alike_ = false;
 };
 
 }  // namespace preshape

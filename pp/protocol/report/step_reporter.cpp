@@ -14,7 +14,7 @@ namespace {
 
 /// The report's phase for each alternative of Action, in order.
 constexpr std::array kPhases = {"agreement", "cache", "capture", "capture", "connect",
-                                "agreement", "cache", "prime",   "prime"};
+                                "agreement", "cache", "prime",   "prime",   "prime"};
 static_assert(kPhases.size() == std::variant_size_v<Action>);
 
 std::string first_few(std::vector<std::string> items) {

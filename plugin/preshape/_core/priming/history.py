@@ -29,11 +29,14 @@ class CompileHistory:
     def __init__(self, module: nn.Module) -> None:
         self.handle = call("history_open")
         self.dynamism: Dynamism = "hinted" if takes_hints() else "automatic"
+        modules = modules_of(module)
+        parameters = (each for item in modules for each in item._parameters.values())
+        self.lazy_tensors = list(filter(nn.parameter.is_lazy, parameters))
         self.compiled = any(
             item._compiled_call_impl is not None
             or hasattr(item.forward, "_torchdynamo_orig_callable")
             or isinstance(item, torch._dynamo.OptimizedModule)
-            for item in modules_of(module)
+            for item in modules
         )
         weakref.finalize(self, _close, self.handle, os.getpid())
 

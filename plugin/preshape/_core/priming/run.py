@@ -38,28 +38,34 @@ class PrimeRun:
         self._backwards: list[tuple[Stage, Callable[[], None]]] = []
         self._refused: list[str] = []
         self._state: SavedState | None = None
-        # The state is restored between the ends of these two.
-        self._outer, self._inner = ExitStack(), ExitStack()
+        self._stack = ExitStack()
         self._possible = first.with_replicas or parallel.can_run_alone(modules)
         if not self._possible:
             return
-        with ExitStack() as on_error:
-            on_error.callback(self.close)
-            self._outer.enter_context(parallel.gradients_set_aside(self._parameters))
+        if first.restores:
+            given = [step.given[stage.index][first.microbatch] for stage in stages]
+            with suppress(Exception):  # The state then stays as after a probe.
+                self._state = SavedState(
+                    [s.module for s in stages], given, self._loss, step.hooks()
+                )
+        with ExitStack() as stack:
+            if first.forced:
+                stack.enter_context(parallel.gradients_set_aside(self._parameters))
             if not first.with_replicas:
-                self._outer.enter_context(parallel.without_peers(modules))
-                self._refused = self._inner.enter_context(no_collectives())
-            if first.restores:
-                given = [step.given[stage.index][first.microbatch] for stage in stages]
-                with suppress(MemoryError, RuntimeError):  # The state then stays as after a probe.
-                    self._state = SavedState([each.module for each in stages], given, self._loss)
+                stack.enter_context(parallel.without_peers(modules))
+                self._refused = stack.enter_context(no_collectives())
             if first.replaces_probe:
-                self._inner.enter_context(host.probing())
-            self._inner.enter_context(_forked_random_state(stages[0].device))
+                # The probe's clean-up would drop the gradients that FSDP has accumulated.
+                cleaning = stack.enter_context(ExitStack())
+                stack.enter_context(host.probing())
+                stack.callback(
+                    cleaning.enter_context, parallel.gradients_set_aside(self._parameters)
+                )
+            stack.enter_context(_forked_random_state(stages[0].device))
             syncs = first.replaces_probe and host.probes_backward
-            self._inner.enter_context(parallel.whole_iteration(modules, syncs))
-            self._inner.callback(torch.clear_autocast_cache)
-            on_error.pop_all()
+            stack.enter_context(parallel.whole_iteration(modules, syncs))
+            stack.callback(torch.clear_autocast_cache)
+            self._stack = stack.pop_all()
 
     def forward(
         self, stage: Stage, layouts: Layouts, action: Prime, is_last: bool
@@ -89,32 +95,28 @@ class PrimeRun:
         del self._backwards[count:]
         return None, []
 
-    def finish(self) -> None:
+    def finish(self) -> tuple[SavedState | None, bool]:
+        """Returns the earlier state if it has changed, and whether all replicas can restore it."""
         while self._backwards and self._step.training:
             self._call(*self._backwards.pop())
         self._backwards.clear()
-        with self._outer:
-            self._inner.close()
-            state, whole = self._state, False
-            if state is None:
-                for callback in self._callbacks:
-                    callback()
-            elif state.run_callbacks(self._callbacks):
-                # The replicas restore alike. Ranks that cannot be asked all leave their state.
-                whole = not self._replicas.used_other_groups() and state.is_restorable()
-            if self._replicas.gather(str(whole)) == ["True"] and state is not None:
-                state.restore()
-            elif state is not None:
-                call(
-                    "debug", "the stages' state stays as priming left it, as it would after a probe"
-                )
-                if not self._replaces_probe:
-                    state.restore_buffers()
+        self.close()
+        state, changed, restorable = self._state, True, False
+        if state is None:
+            for callback in self._callbacks:
+                callback()
+        # Ranks that the replicas cannot ask may hold a part of the state.
+        elif state.run_callbacks(self._callbacks) and not self._replicas.used_other_groups():
+            with suppress(Exception):
+                changed, restorable = state.examine()
+        restorable = self._replicas.gather(str(restorable)) == ["True"]
+        if state is not None and not restorable and not self._replaces_probe:
+            state.restore_buffers()
+        return state if changed else None, restorable
 
     def close(self) -> None:
-        """Ends a run that an exception has interrupted."""
-        with self._outer:
-            self._inner.close()
+        """Also ends a run that an exception has interrupted."""
+        self._stack.close()
 
     def _call(self, stage: Stage, work: Callable[[], None]) -> bool:
         failure = self._replicas.call(work)
@@ -144,7 +146,7 @@ class PrimeRun:
     ) -> None:
         if loss is not None:
             # A loss may call backward() itself, and an optimizer may step from these hooks.
-            with _without_hooks(self._parameters):
+            with _without_hooks(self._parameters), parallel.gradients_set_aside(self._parameters):
                 result = loss(result)
         roots = _differentiable(result)
         functions = compiled_functions(roots)

@@ -12,6 +12,7 @@ import gc
 import operator
 import random
 import sys
+import threading
 import types
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -23,16 +24,16 @@ from torch import nn
 
 from ..._live.origin import is_library, is_platform, package_of
 
-_MAX_OBJECTS = 2_000_000
 _MAX_ITEMS = 100_000
 _MAX_BUFFER_BYTES = 1 << 20
 _ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), types.CodeType, torch.dtype})
 # The platform's packages whose objects hold the user's state; the rest hold only their own.
 _CONTAINERS = frozenset(
     name
-    for package in ("collections", "contextvars", "functools", "queue", "random")
+    for package in ("collections", "contextvars", "functools", "queue", "random", "weakrefset")
     for name in (package, f"_{package}")
 ) | {"_io", "_thread", "argparse", "array", "builtins", "itertools", "numpy", "types", "weakref"}
+_KNOWN = (nn.Module, torch.Tensor, torch.Generator, torch.optim.Optimizer, threading.Event)
 
 
 def _is_same(left: Any, right: Any) -> bool:
@@ -67,7 +68,11 @@ def _view(value: Any) -> list[Any]:
         return [part for item in list(dict.items(value)) for part in item]
     if isinstance(value, torch.Tensor):
         hooks = (value._backward_hooks, value._post_accumulate_grad_hooks)
-        return [type(value), *(hook for each in hooks if each for hook in each.values())]
+        return [
+            type(value),
+            value.requires_grad,
+            *(hook for each in hooks if each for hook in each.values()),
+        ]
     if isinstance(value, contextvars.ContextVar):
         return [value.get(None)]
     if isinstance(value, functools._lru_cache_wrapper):
@@ -79,11 +84,21 @@ def _members(owner: Any) -> list[Any]:
     return [value for name, value in list(vars(owner).items()) if not name.startswith("__")]
 
 
+def process_state() -> list[Any]:
+    """The platform's globals that a forward may change, and that no reference leads to."""
+    hooks = [each for name, each in vars(nn.modules.module).items() if name.startswith("_global_")]
+    numpy = sys.modules.get("numpy.random")
+    return [hooks, random.random.__self__, numpy and numpy.get_bit_generator()]  # type: ignore[attr-defined]
+
+
 class Watch:
     """Follows references from `roots` and from the `frames` of other threads, and the globals that
-    the user's code names. A library's globals are not watched."""
+    the user's code names. A library's globals are not watched. Beyond `limit` objects, it takes
+    everything to have changed."""
 
-    def __init__(self, roots: Iterable[Any], frames: Iterable[types.FrameType | None] = ()) -> None:
+    def __init__(
+        self, roots: Iterable[Any], limit: int, frames: Iterable[types.FrameType | None] = ()
+    ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.complete = True
         # Each holder, a function that lists what it holds, and that list at the start.
@@ -98,7 +113,7 @@ class Watch:
                 if not is_platform(frame.f_globals.get("__name__")):
                     self._add_code(frame.f_code, frame.f_globals)
                 frame = frame.f_back
-        self._walk()
+        self._walk(limit)
         self._versions = _versions(self.tensors)
 
     def reaches(self, identity: int) -> bool:
@@ -124,13 +139,13 @@ class Watch:
         self._watched.append((holder, view, before := view()))
         return before
 
-    def _walk(self) -> None:
+    def _walk(self, limit: int) -> None:
         while self._pending or self._look_up_names():
             value = self._pending.popleft()
             if type(value) in _ATOMS or id(value) in self._seen:
                 continue
-            if len(self._seen) == _MAX_OBJECTS:
-                self.complete = False
+            if len(self._seen) == limit:
+                self.complete, self._watched, self.tensors = False, [], []
                 return
             self._seen[id(value)] = value
             self._add(value)
@@ -142,8 +157,7 @@ class Watch:
         if issubclass(kind, type | types.ModuleType):
             return self._add_namespace(value)
         package = package_of(kind.__module__)
-        known = issubclass(kind, nn.Module | torch.Tensor | torch.Generator)
-        if is_platform(package) and package not in _CONTAINERS and not known:
+        if is_platform(package) and package not in _CONTAINERS and not issubclass(kind, _KNOWN):
             return
         if kind is functools._lru_cache_wrapper and is_library(value.__module__):
             return

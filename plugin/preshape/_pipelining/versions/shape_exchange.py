@@ -128,6 +128,10 @@ class ShapeExchangeVersion:
         """Runs a forward that belongs to no microbatch."""
         return module(*args, **kwargs)
 
+    def hooks(self, stages: list[TorchStage]) -> list[Any]:
+        """The user's code that `forward` runs around the module."""
+        return [getattr(stage, "_forward_contexts", None) for stage in stages]
+
     @contextmanager
     def probing(self, stages: list[TorchStage]) -> Iterator[None]:
         """Calls the methods of the stages that PyTorch calls before and after its probe."""
@@ -142,6 +146,12 @@ class ShapeExchangeVersion:
     def declares(self, stage: TorchStage, training: bool) -> bool:
         """Whether the trainer has told PyTorch all that a probe would find."""
         return traced.is_traced(stage) or stage.inputs_meta is not None
+
+    def differentiable_inputs(
+        self, stage: TorchStage, received: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        """Those that PyTorch would make require a gradient, whatever their sender says."""
+        return [] if traced.is_traced(stage) else [t for t in received if t.is_floating_point()]
 
     def declared_outputs(self, stage: TorchStage) -> list[TensorType] | None:
         found = None if traced.is_traced(stage) else types_of(stage._outputs_meta)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -73,6 +74,13 @@ class VoteVersion(ShapeExchangeVersion):
         return is_traced(stage) or not _utils.InferenceMode.needs_dynamic(
             stage._user_meta, training
         )
+
+    def differentiable_inputs(
+        self, stage: TorchStage, received: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        declared = () if is_traced(stage) else stage._user_meta.inputs or ()
+        pairs = zip(received, declared, strict=False)
+        return [t for t, meta in pairs if meta.requires_grad and t.is_floating_point()]
 
     def declared_outputs(self, stage: TorchStage) -> list[TensorType] | None:
         return None if is_traced(stage) else types_of(stage._user_meta.outputs)

@@ -16,6 +16,7 @@ PRESHAPE = shutil.which("preshape", path=Path(sys.executable).parent) or "presha
 TRAINER = [sys.executable, str(Path(__file__).with_name("warm_trainer.py"))]
 TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node"
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+slow = pytest.mark.skipif("SLOW_REHEARSALS" not in os.environ, reason="run `make test-rehearsals`")
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +108,9 @@ def test_the_findings_say_what_was_diverted_and_what_was_not_rehearsed():
     files = [Path(name) for name in ("log", "saved/weights", "model.safetensors")]
     for file in files:
         file.write_text("from the last job")
-    done = warm("--world-size 4 -o job.zip", "1F1B", "rotates", "compiled", "uncached")
+    script = ["sh", "-c", 'timeout 400 "$@"; : > later', "sh", *TRAINER]
+    quirks = "1F1B", "rotates", "compiled", "uncached"
+    done = warm("--world-size 4 -o job.zip", *quirks, command=script)
     assert done.returncode == 0, done.stderr
     assert [file.read_text() for file in files] == ["from the last job"] * 3
     assert sorted(os.listdir()) == sorted(

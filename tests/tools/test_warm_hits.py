@@ -6,16 +6,18 @@ import pickle
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 from tests.plugin.ranks import run, values
-from tests.tools.test_warm import TORCHRUN, scratch, warm  # noqa: F401
+from tests.tools.test_warm import TORCHRUN, scratch, slow, warm  # noqa: F401
 
 TRAINER = str(Path(__file__).with_name("parallel_trainer.py"))
 binds = pytest.mark.skipif(torch.__version__ < "2.16", reason="a CPU group cannot be bound")
-slow = pytest.mark.skipif("SLOW_REHEARSALS" not in os.environ, reason="run `make test-rehearsals`")
 
 
 def rehearse_and_run(ranks, sizes, options=""):
@@ -60,6 +62,27 @@ def test_the_findings_name_the_ranks_that_miss():
     assert miss["ranks"] == [rank for rank in range(4) if outcomes[rank]["miss"]] == [2, 3]
     assert "--replicas" in miss["reason"]
     assert "rank 3 used the bundle job.zip; 0 of its 2 compiles hit" in log
+
+
+def groups_of_a_gpu_job():
+    """SIMULATED: PyTorch is told that there are GPUs, and nothing uses one."""
+    from preshape._warm import fake_group
+
+    cuda = torch.device("cuda")
+    torch.accelerator.is_available = torch.cuda.is_available = lambda: True
+    torch.accelerator.current_accelerator = torch._C._get_accelerator = lambda *_, **__: cuda
+    torch.accelerator.device_count = torch.cuda.device_count = lambda: 8
+    torch.cuda.is_initialized = lambda: True
+    fake_group.current = mock.Mock()
+    fake_group.install()
+    dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
+    groups = init_device_mesh("cuda", (2, 4)).get_all_groups()
+    return [(each.group_name.isdigit(), dist.get_process_group_ranks(each)) for each in groups]
+
+
+def test_a_fake_group_that_is_bound_to_a_gpu_is_split_as_nccl_would_be():
+    (groups,) = values(run(1, groups_of_a_gpu_job, backend="", WORLD_SIZE=8))
+    assert groups == [(False, [0, 4]), (False, [0, 1, 2, 3])]
 
 
 def tune(patched):

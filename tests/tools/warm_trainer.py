@@ -67,7 +67,8 @@ optimizer = torch.optim.SGD([p for stage in stages for p in stage.submod.paramet
 if "rotates" in quirks and dist.get_rank() == 0:
     import torch.distributed.checkpoint as dcp
 
-    evaluation = get_schedule_class("GPipe")(stages[0], 2)
+    for _ in range(2):  # The first is dropped, and so is no further schedule.
+        evaluation = get_schedule_class("GPipe")(stages[0], 2)
     Path("log").rename("log.1")
     shutil.rmtree("saved")
     Path("saved").mkdir()

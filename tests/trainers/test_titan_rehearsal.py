@@ -32,7 +32,18 @@ def test_every_rank_of_a_three_dimensional_job_starts_from_a_moved_bundle(tmp_pa
     monkeypatch.setenv("TITAN_TENSOR", "2")
     move_caches("rehearsal")
     bundle, script = tmp_path / "job.zip", Path(__file__).with_name("titan_trainer.py")
-    options = ["warm", "--world-size", "8", "--json", "-o", bundle, "--", sys.executable]
+    options = [
+        "warm",
+        "--world-size",
+        "8",
+        "--jobs",
+        "2",
+        "--json",
+        "-o",
+        bundle,
+        "--",
+        sys.executable,
+    ]
     command = [Path(sys.executable).with_name("preshape"), *options, script, "1F1B", "[32]"]
     findings = json.loads(subprocess.check_output(command))
     print(f"8 ranks were rehearsed in {findings['seconds']:.0f} s")

@@ -101,6 +101,8 @@ def train(compiled: bool) -> dict[str, Any]:
         schedule.step(*[tokens][rank:], target=tokens, losses=losses)
         host_seconds.append(time.thread_time() - began)
 
+    if ON_GPU:
+        torch.cuda.reset_peak_memory_stats()  # The weights were first made in float32.
     for _ in range(1 + STEADY_STEPS):
         wait_for_device()
         dist.barrier(on_host)

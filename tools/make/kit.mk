@@ -2,9 +2,9 @@ KIT := build/preshape-gpu-kit
 
 .PHONY: gpu-kit test-rehearsals
 
-# These rehearse and run jobs of up to 8 ranks with Inductor, which is too slow for `make test`.
+# Jobs of up to 8 ranks with Inductor, and the kit's benchmark, are too slow for `make test`.
 test-rehearsals: install
-	SLOW_REHEARSALS=1 $(BIN)/pytest tests/tools/test_warm_hits.py
+	SLOW_REHEARSALS=1 $(BIN)/pytest tests/tools/test_warm_hits.py tests/tools/test_kit.py
 
 # The committed sources, the installed wheel and the third-party archives, GoogleTest among them.
 gpu-kit: wheel

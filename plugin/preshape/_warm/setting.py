@@ -53,6 +53,8 @@ def begin() -> None:
     """The trainer has reached its first step, and will not get control back."""
     global _has_begun
     _has_begun = True
+    if len(schedules) > 1:
+        gc.collect()  # A schedule that the trainer has dropped is not one that was left out.
     gc.freeze()
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -33,10 +34,25 @@ class Task:
             file.write(json.dumps(event) + "\n")
 
     def end(self, **event: Any) -> NoReturn:
-        """Kills the process group, so that no exit handler or later line of a shell script runs."""
+        """Kills the command, so that no exit handler or later line of a shell script runs."""
         self.say(**event)
-        os.killpg(0, signal.SIGKILL)
+        for group in [*self._outer_groups(), 0]:
+            with suppress(ProcessLookupError):
+                os.killpg(group, signal.SIGKILL)
         os._exit(1)
+
+    def _outer_groups(self) -> list[int]:
+        """The command's other process groups that lead to this one, outermost first. A wrapper
+        such as `timeout` puts the trainer in a group of its own."""
+        groups: list[int] = []
+        process = os.getppid()
+        with suppress(OSError):
+            while process != self.launcher:
+                fields = Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()
+                groups.insert(0, int(fields[2]))
+                process = int(fields[1])
+            return [group for group in groups if group not in (0, os.getpgid(0))]
+        return []  # The launcher has gone, so these are not the command's.
 
     def fail(self, cause: str) -> NoReturn:
         self.end(error=cause)

@@ -10,6 +10,7 @@
 #include "pp/protocol/json.h"
 #include "pp/protocol/link/connection_order.h"
 #include "pp/protocol/report/record_queue.h"
+#include "shape_infer/support/log.h"
 
 namespace preshape {
 
@@ -69,7 +70,8 @@ Step parse_step(const std::string& text) {
             .microbatches = json.at("microbatches").get<int64_t>(),
             .captured = json.at("captured").get<bool>(),
             .stock_probes = json.at("stock_probes").get<bool>(),
-            .told_probe = json.at("told_probe").get<std::optional<bool>>()};
+            .told_probe = json.at("told_probe").get<std::optional<bool>>(),
+            .prime_obstacle = json.at("prime_obstacle").get<std::string>()};
   for (const Json& each : json.at("stages")) {
     StageStep& stage = step.stages.emplace_back(
         StageStep{.index = each.at("index").get<int64_t>(),
@@ -97,6 +99,7 @@ std::string settings(const std::string& overrides) {
                    {"has_plan", !read.plan.empty()},
                    {"report", read.report.string()},
                    {"strict", read.strict},
+                   {"forces_priming", read.prime == Priming::kAlways},
                    {"cache_dir", read.cache_dir.string()},
                    {"bundle", read.bundle.string()},
                    {"varying_dims", read.varying_dims}});
@@ -105,6 +108,13 @@ std::string settings(const std::string& overrides) {
 int64_t promises_priming(const std::string& overrides, const std::string& step) {
   const Priming setting = read_settings(parse_json(overrides).get<Overrides>()).prime;
   return PrimeFacts::of(parse_step(step), setting).promises_priming() ? 1 : 0;
+}
+
+/// Logs the line only if the user has left the choice open.
+void advise_priming(const std::string& overrides, double first_seconds, double second_seconds,
+                    int64_t ranks, const std::string& obstacle) {
+  if (read_settings(parse_json(overrides).get<Overrides>()).prime == Priming::kAuto)
+    log::info(priming_advice(first_seconds, second_seconds, ranks, obstacle));
 }
 
 int64_t history_open() { return histories().add(std::make_shared<CompileHistory>()); }
@@ -119,7 +129,8 @@ int64_t machine_open(int64_t links, const std::string& text) {
               .allows_headers = json.at("allows_headers").get<bool>(),
               .compiles = json.at("compiles").get<bool>(),
               .timeout_seconds = json.at("timeout").get<double>(),
-              .rehearsed_stage = json.at("rehearsed_stage").get<std::optional<int64_t>>()};
+              .rehearsed_stage = json.at("rehearsed_stage").get<std::optional<int64_t>>(),
+              .late_inputs = json.at("late_inputs").get<bool>()};
   if (!json.at("plan").is_null()) setup.plan = parse_plan(json.at("plan").get<std::string>());
   const auto open = std::make_shared<OpenMachine>(networks().at(links), std::move(setup));
   if (const auto stage = open->machine.setup().rehearsed_stage)
@@ -158,6 +169,10 @@ std::string machine_begin(int64_t handle, const std::string& step) {
     open->machine.begin(open->step.second);
   }
   return machine_start(handle);
+}
+
+void machine_give(int64_t handle, int64_t microbatch, const std::string& given) {
+  Locked(handle)->machine.give(microbatch, parse_json(given).get<StageInputs>());
 }
 
 /// The result is a list of StepMachine::receives_alike() and the tensors.
@@ -243,6 +258,10 @@ void machine_compared(int64_t handle, const std::vector<std::string>& texts) {
   Locked(handle)->machine.priming().compared(texts);
 }
 
+void machine_guess(int64_t handle, const std::string& outputs) {
+  Locked(handle)->machine.priming().guess(parse_json(outputs).get<Payload>());
+}
+
 void machine_primed(int64_t handle, const std::string& outputs,
                     const std::vector<int64_t>& integers) {
   Locked(handle)->machine.priming().primed(parse_json(outputs).get<std::optional<Payload>>(),
@@ -306,6 +325,7 @@ Locked::Locked(int64_t handle) : open_(machines().at(handle)), lock_(open_->mute
 PRESHAPE_OP(activation, "(str overrides) -> str")
 PRESHAPE_OP(settings, "(str overrides) -> str")
 PRESHAPE_OP(promises_priming, "(str overrides, str step) -> int")
+PRESHAPE_OP(advise_priming, "(str overrides, float first, float second, int ranks, str why) -> ()")
 PRESHAPE_OP(history_open, "() -> int")
 PRESHAPE_OP(history_close, "(int history) -> ()")
 PRESHAPE_OP(machine_open, "(int links, str setup) -> int")
@@ -315,6 +335,7 @@ PRESHAPE_OP(machine_join, "(int machine) -> str")
 PRESHAPE_OP(machine_bind, "(int machine, str shapes) -> ()")
 PRESHAPE_OP(machine_begin, "(int machine, str step) -> str")
 PRESHAPE_OP(machine_start, "(int machine) -> str")
+PRESHAPE_OP(machine_give, "(int machine, int microbatch, str given) -> ()")
 PRESHAPE_OP(machine_receives, PRESHAPE_HOP ") -> str")
 PRESHAPE_OP(machine_arrival, PRESHAPE_HOP ") -> str")
 PRESHAPE_OP(machine_send, PRESHAPE_HOP ", str payload) -> str")
@@ -325,6 +346,7 @@ PRESHAPE_OP(machine_abandon, "(int machine) -> ()")
 PRESHAPE_OP(machine_described, "(int machine, int stage, str key) -> ()")
 PRESHAPE_OP(machine_traced, "(int machine, int stage, str findings) -> ()")
 PRESHAPE_OP(machine_compared, "(int machine, str[] texts) -> ()")
+PRESHAPE_OP(machine_guess, "(int machine, str outputs) -> ()")
 PRESHAPE_OP(machine_primed, "(int machine, str outputs, int[] integers) -> ()")
 PRESHAPE_OP(machine_examined, "(int machine, bool changed, bool restorable) -> ()")
 PRESHAPE_OP(machine_saw_ranges, "(int machine, int stage, str ranges) -> ()")

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from . import _trainers
 from ._native import Error
 
 if TYPE_CHECKING:
@@ -82,12 +83,14 @@ def enable(args: argparse.Namespace | None = None, **options: Any) -> None:
     overrides = {name: str(value) for name, value in named.items() if value is not None}
     if (hooks := runtime()) is not None:
         hooks.enable(_with_plan(hooks.Setup(overrides), plan))
+    _trainers.enable(overrides)
 
 
 def disable() -> None:
     """Undoes `enable`, or PRESHAPE=1. Call it on every rank, between steps."""
     if (hooks := runtime()) is not None:
         hooks.disable()
+    _trainers.disable()
 
 
 def attach(

@@ -10,9 +10,11 @@ def autoload() -> None:
 
         install()
     if os.environ.get("PRESHAPE", "") not in ("", "0"):
+        from . import _trainers
         from ._import_hook import after_import
 
         after_import("torch.distributed.pipelining", _enable)
+        _trainers.enable({})
 
 
 def _enable() -> None:

@@ -72,6 +72,18 @@ def facts_of(device: str) -> dict[str, str]:
     return facts | {"the device": name}
 
 
+def use_in_job(settings: Any, device: str) -> None:
+    """Uses the bundle that the settings name, if any. The first rank of each host reports on it."""
+    if settings.bundle:
+        rank = sys.modules["torch.distributed"].get_rank()
+        use(
+            settings.bundle,
+            device,
+            settings.cache_dir,
+            os.environ.get("LOCAL_RANK", str(rank)) == "0",
+        )
+
+
 def use(path: str, device: str, cache_dir: str, speaks: bool) -> None:
     """Unpacks the bundle into this process's caches. A failure costs only a warning."""
     from ._native import call

@@ -37,6 +37,10 @@ struct Setup {
   double timeout_seconds = 600;
   /// In a rehearsal: the only stage in this process, whatever `stage_ranks` says.
   std::optional<int64_t> rehearsed_stage;
+  /// Whether the trainer reads each microbatch only when it runs it, as Megatron does. Microbatches
+  /// are then forecast one by one, from StepMachine::give(), and no stage is traced. Such a trainer
+  /// would otherwise wait for a header before each receive, so whatever is in doubt gets a header.
+  bool late_inputs = false;
 };
 
 /// What all ranks of a schedule have agreed on in their handshake.
@@ -89,6 +93,8 @@ struct Step {
   bool stock_probes = false;
   /// The answer that the trainer got, if it has asked whether a probe is still to come.
   std::optional<bool> told_probe;
+  /// Why the host could not undo a priming run on this rank. No stage of the job is then primed.
+  std::string prime_obstacle;
 };
 
 namespace action {

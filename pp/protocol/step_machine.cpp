@@ -21,8 +21,12 @@ StepMachine::StepMachine(std::shared_ptr<ControlLinks> links, Setup setup)
       reporter_(*links_, setup_) {
   const std::vector<int64_t>& ranks = setup_.stage_ranks;
   try {
-    if (!setup_.plan && !setup_.settings.plan.empty())
+    if (setup_.late_inputs && (setup_.plan || !setup_.settings.plan.empty())) {
+      setup_.obstacle = "a plan needs the inputs before a step, which this trainer does not show";
+      setup_.plan.reset();
+    } else if (!setup_.plan && !setup_.settings.plan.empty()) {
       setup_.plan = load_plan(setup_.settings.plan);
+    }
     if (setup_.plan && setup_.plan->boundaries.size() + 1 != ranks.size()) {
       throw Error(cat("the plan has ", setup_.plan->boundaries.size() + 1,
                       " stages, but the pipeline has ", ranks.size()));
@@ -93,6 +97,7 @@ void StepMachine::begin(const Step& step) {
     priming_.begin(step, context_);
     for (auto& [index, local] : stages_) {
       local.forecast = local.assessed = local.hinted = false;
+      local.next_late = 0;
       if (local.upstream) local.upstream->reset();
       if (local.downstream) local.downstream->reset();
     }
@@ -177,6 +182,37 @@ std::optional<Action> StepMachine::pass_forecasts_on(size_t awaited) {
   return wait;
 }
 
+void StepMachine::forecast_late(Local& local, int64_t microbatch, const Payload& received) {
+  // A correction costs more than a header, so a stage that was wrong stops until it has learnt why.
+  if (local.downstream->record().corrections > 0) return;
+  if (auto found = local.forecaster.forecast_late(microbatch, received))
+    local.downstream->announce_late(microbatch, std::move(*found));
+}
+
+void StepMachine::give(int64_t microbatch, StageInputs given) {
+  stopping_on_error([&] {
+    if (phase_ != Phase::kRun) throw Error("no step is under way");
+    Local& local = stages_.at(0);
+    // The trainer may call its model more than once for a microbatch.
+    if (microbatch < local.next_late || microbatch >= context_.microbatches) return;
+    local.next_late = microbatch + 1;
+    local.forecaster.give(microbatch, std::move(given));
+    forecast_late(local, microbatch, kNoInputs.payload);
+    pass_late_forecasts_on();
+  });
+}
+
+void StepMachine::pass_late_forecasts_on() {
+  for (auto& [index, local] : stages_) {
+    if (!local.forecast || !local.upstream || !local.downstream) continue;
+    for (; local.next_late < context_.microbatches; ++local.next_late) {
+      const Payload* received = local.upstream->listen_late(local.next_late);
+      if (received == nullptr) break;
+      forecast_late(local, local.next_late, *received);
+    }
+  }
+}
+
 std::optional<Action> StepMachine::shadow_round() {
   if (!round_) {
     std::string obstacle;
@@ -203,6 +239,7 @@ std::optional<Action> StepMachine::hint() {
     }
     local.hinted = true;
     if (context_.primes) priming_.add(local.forecaster.step(), local.dims);
+    if (setup_.late_inputs) continue;
     if (auto hint = local.dims.hint(local.forecaster.step(), local.forecaster.entry())) return hint;
   }
   return std::nullopt;
@@ -230,7 +267,8 @@ std::optional<Action> StepMachine::start() {
       for (const auto& [index, local] : stages_) misses[index] = local.forecaster.miss();
       reporter_.send_summary(misses);
     }
-    phase_ = shadow && setup_.rigid_round ? Phase::kShadowRound : Phase::kConnect;
+    phase_ =
+        shadow && setup_.rigid_round && !setup_.late_inputs ? Phase::kShadowRound : Phase::kConnect;
   }
   if (phase_ == Phase::kShadowRound) {
     if (auto action = shadow_round()) return action;
@@ -300,6 +338,7 @@ std::optional<Action> StepMachine::decide(Goal goal, const Hop& hop) {
   if (goal == Goal::kReady) return start();
   if (goal == Goal::kFinished) return finish();
   if (auto action = pass_forecasts_on(0)) return action;
+  if (setup_.late_inputs) pass_late_forecasts_on();
   Boundary& end = boundary(hop, false);
   if (!stages_.at(hop.stage).forecast) return action::Wait{end.peer(), "forecast", hop.stage};
   const bool known = goal == Goal::kReceives
@@ -432,7 +471,8 @@ StepRecord StepMachine::complete(StepRecord record) {
     if (!local.forecaster.miss().empty()) record.cache = CacheOutcome::kMiss;
   }
   record.boundaries = boundaries();
-  if (mode() == StepMode::kShadow) record.shadow = shadow_.conclude(record, context_.opening);
+  if (mode() == StepMode::kShadow)
+    record.shadow = shadow_.conclude(record, context_.opening, !setup_.late_inputs);
   return record;
 }
 

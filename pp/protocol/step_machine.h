@@ -56,6 +56,9 @@ class StepMachine {
   /// Promises the shapes of stage 0's tensors in the next step.
   void bind(std::vector<Shapes> shapes) { bound_ = std::move(shapes); }
   void begin(const Step& step);
+  /// For Setup::late_inputs: the first stage is about to run a microbatch with these arguments.
+  /// Without this call the microbatch has a header at the first boundary.
+  void give(int64_t microbatch, StageInputs given);
   /// Call this after an exception in the step. If the step had moved no tensor, the next begin()
   /// resumes it, since the other ranks are still in it.
   void abandon();
@@ -115,6 +118,8 @@ class StepMachine {
     bool assessed = false;
     bool forecast = false;
     bool hinted = false;
+    /// For Setup::late_inputs: the first microbatch that the stage has yet to hear of.
+    int64_t next_late = 0;
   };
   enum class Phase : uint8_t {
     kDecidePriming,
@@ -142,6 +147,8 @@ class StepMachine {
   std::optional<Action> pass_guess_on(Local& local);
   std::optional<Action> forecast(Local& local);
   std::optional<Action> pass_forecasts_on(size_t awaited);
+  static void forecast_late(Local& local, int64_t microbatch, const Payload& received);
+  void pass_late_forecasts_on();
   std::optional<Action> shadow_round();
   std::optional<Action> hint();
   std::optional<Action> start();

@@ -38,6 +38,13 @@ def test_only_its_host_imports_pytorchs_pipeline_code():
     assert not importers("preshape._pipelining") & {"_core", "_live"}
 
 
+def test_only_its_host_imports_megatron_and_it_is_small():
+    assert importers("megatron") == {"_megatron"}
+    assert importers("preshape._megatron") == {"_megatron", "_trainers.py"}
+    host = [text for path, text in SOURCES.items() if path.parts[0] == "_megatron"]
+    assert sum(text.count("\n") for text in host) < 600
+
+
 def test_only_versions_knows_what_differs_between_them():
     differing = re.compile(
         r"_user_meta|_stage_meta|_outputs_meta|inputs_meta|fwd_cache|_mesh_cache|_loss_kwarg_mbs"

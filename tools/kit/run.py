@@ -8,6 +8,7 @@ the compiler that Triton uses.
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import os
 import sys
 import tempfile
@@ -73,6 +74,8 @@ def job_parts(gpus: int) -> list[dict[str, Command]]:
         "autocast and attention kernels in a trace": "tests/plugin/test_device_rules.py",
         "preshape warm": "tests/tools/test_warm.py",
     }
+    if importlib.util.find_spec("megatron"):
+        files["Megatron-core"] = "tests/megatron_core/test_nccl.py"
     return [{name: pytest(gpus, file)} for name, file in files.items() if gpus]
 
 

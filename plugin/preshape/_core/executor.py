@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from .._live.trace import Request
 from .._tensors import Layouts, TensorType
 from . import actions, codec, connect
 from .channel import PeerChannel, PeerOps
-from .host import Host, Step
+from .host import Host, Stage, Step
 from .pipeline import Pipeline
 from .priming.hints import CompileHints
 from .priming.replicas import Replicas
-from .priming.run import PrimeRun
+from .priming.run import PrimeRun, Priming
 from .priming.state import SavedState
 from .transfers import StageTransfers
 
@@ -37,7 +38,7 @@ class Executor:
         self._pipeline = pipeline
         self._stages = {stage.index: stage for stage in host.stages}
         self._hints: CompileHints | None = None
-        self._priming: PrimeRun | None = None
+        self._priming: Priming | None = None
         self._saved: SavedState | None = None
 
     def __enter__(self) -> Executor:
@@ -114,14 +115,19 @@ class Executor:
                     self.machine.links.abort(error)
                     raise
 
+    def replicas(self) -> Replicas:
+        return Replicas(self.host.stages, self.step.training)
+
+    def prime_run(self, stages: Sequence[Stage], first: actions.Prime) -> Priming:
+        return PrimeRun(self.host, self.step, stages, first)
+
     def _prime(self, action: actions.Action) -> None:
         match action:
             case actions.Compare(text):
-                replicas = Replicas(self.host.stages, self.step.training)
-                self.machine.call("compared", replicas.gather(text))
+                self.machine.call("compared", self.replicas().gather(text))
             case actions.Prime(index, microbatch):
                 stages = self.host.stages if action.with_replicas else [self._stages[index]]
-                self._priming = self._priming or PrimeRun(self.host, self.step, stages, action)
+                self._priming = self._priming or self.prime_run(stages, action)
                 if self._hints is not None:
                     self._hints.apply(index, microbatch)
                 outputs, integers = self._priming.forward(

@@ -90,6 +90,7 @@ class Step:
     captured: bool = False
     stock_probes: bool = False
     told_probe: bool | None = None
+    prime_obstacle: str = ""
     declared: dict[int, list[TensorType] | None] = field(default_factory=dict)
     stock_outputs: dict[int, list[TensorType] | None] = field(default_factory=dict)
     # The user's `prime_inputs`.

@@ -34,6 +34,7 @@ class Settings:
     has_plan: bool
     report: str
     strict: bool
+    forces_priming: bool
     cache_dir: str
     bundle: str
     varying_dims: list[int]
@@ -55,6 +56,7 @@ class Setup:
     allows_headers: bool = True
     compiles: bool = False
     rehearsed_stage: int | None = None
+    late_inputs: bool = False
 
 
 def _close(handle: int, pid: int) -> None:

@@ -72,6 +72,7 @@ def _facts(host: Host, step: Step, histories: list[CompileHistory]) -> dict[str,
         "captured": step.captured,
         "stock_probes": step.stock_probes,
         "told_probe": step.told_probe,
+        "prime_obstacle": step.prime_obstacle,
         "stages": [_stage_facts(*pair, step) for pair in zip(host.stages, histories, strict=True)],
     }
 

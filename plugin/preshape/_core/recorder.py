@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from .._native import call
-from .machine import Machine
+from .machine import Machine, StepMode
 
 # The events at the start and the end of each step that the device has yet to finish, by ticket.
 _timers: dict[int, tuple[torch.Event, torch.Event]] = {}
@@ -41,13 +41,13 @@ class Recorder:
         self._stream = torch.accelerator.current_stream(device) if timed else None
         self._start, self._graphs, self._event = self._now(), compiled_graphs(), self._mark()
 
-    def end_step(self, machine: Machine | None) -> None:
-        """The machine adds what it knows. Without one, the step was the stock trainer's."""
+    def end_step(self, machine: Machine | None, mode: StepMode = "stock") -> None:
+        """The machine adds what it knows, its mode included."""
         record = {
             "rank": dist.get_rank(),
             "step": self.steps,
             "training": self._training,
-            "mode": "stock",
+            "mode": mode,
             "cache": "none",
             "start": self._start,
             "seconds": self._now() - self._start,

@@ -167,10 +167,8 @@ class Attachment:
             from .rehearsal.runner import RehearsalRunner
 
             runner_class = RehearsalRunner
-        elif settings.bundle and settings.activation == "on":
-            speaks = os.environ.get("LOCAL_RANK", str(dist.get_rank())) == "0"
-            device = torch.device(stages[0].device).type
-            _bundle.use(settings.bundle, device, settings.cache_dir, speaks)
+        elif settings.activation == "on":
+            _bundle.use_in_job(settings, torch.device(stages[0].device).type)
         runner = runner_class(version, settings, self._setup, self._restored, self._prime_inputs)
         # Stages from pipeline() have no warm-up round to shadow, and a fake group has no peers.
         shadows = settings.activation == "shadow" and any(map(traced.is_traced, stages))

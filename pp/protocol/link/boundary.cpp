@@ -7,6 +7,10 @@
 namespace preshape {
 namespace {
 
+/// In a note, this takes the place of the microbatch's number if a late forecast follows. They
+/// share a topic, so that both ends agree on whether the forecast came before the note.
+constexpr int64_t kLateForecast = -1;
+
 size_t side(Direction direction) { return static_cast<size_t>(direction); }
 
 bool is_sharded(const BoundTensor& tensor) { return tensor.sharding.has_value(); }
@@ -82,11 +86,38 @@ void Boundary::reset() {
 
 void Boundary::open(Forecast forecast) {
   for (std::vector<Slot>& slots : slots_) slots.resize(forecast.microbatches.size());
+  forecast_ = std::move(forecast);
+  record_state();
+}
+
+void Boundary::record_state() {
   record_.state = BoundaryState::kPromised;
-  for (const Prediction& each : forecast.microbatches) {
+  for (const Prediction& each : forecast_->microbatches) {
     record_.state = std::max(record_.state, each.state);
   }
-  forecast_ = std::move(forecast);
+}
+
+void Boundary::expect_late(int64_t microbatch, Prediction prediction) {
+  slot(Direction::kForward, microbatch).expected = prediction;
+  forecast_->microbatches[microbatch] = std::move(prediction);
+  record_state();
+}
+
+void Boundary::announce_late(int64_t microbatch, Prediction prediction) {
+  const Slot& found = slot(Direction::kForward, microbatch);
+  if (found.crossing || found.expected->state != BoundaryState::kUnknown) return;
+  Writer message;
+  message.number(links_->steps()).number(kLateForecast).number(microbatch);
+  links_->send(peer_, topic(Direction::kForward, false), message.bytes += one_line(prediction));
+  expect_late(microbatch, std::move(prediction));
+}
+
+const Payload* Boundary::listen_late(int64_t microbatch) {
+  const Slot& found = slot(Direction::kForward, microbatch);
+  while (!found.crossing && found.expected->state == BoundaryState::kUnknown) {
+    if (!read_note(Direction::kForward)) return nullptr;
+  }
+  return found.crossing ? &found.crossing->actual : &found.expected->payload;
 }
 
 void Boundary::announce(const std::string& step, Forecast forecast) {
@@ -241,7 +272,13 @@ bool Boundary::read_note(Direction direction) {
     --pending;
     return true;
   }
-  microbatch = reader.number();
+  const int64_t number = reader.number();
+  if (number == kLateForecast) {
+    const int64_t forecast = reader.number();
+    expect_late(forecast, parse_json(reader.rest()).get<Prediction>());
+    return true;
+  }
+  microbatch = number;
   Payload actual = reader.rest().empty() ? slot(direction, microbatch).expected->payload
                                          : parse_json(reader.rest()).get<Payload>();
   const Crossing& crossing = settle(direction, microbatch, std::move(actual));

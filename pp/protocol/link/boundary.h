@@ -110,6 +110,12 @@ class Boundary {
   /// Null until it has been announced or heard.
   const Forecast* forecast() const { return forecast_ ? &*forecast_ : nullptr; }
 
+  /// At the upstream end, for Setup::late_inputs: forecasts a microbatch that the step's forecast
+  /// left unknown. It does nothing if the microbatch has been forecast or sent already.
+  void announce_late(int64_t microbatch, Prediction prediction);
+  /// At the downstream end: the microbatch's real types or else its forecast, once either has come.
+  const Payload* listen_late(int64_t microbatch);
+
   /// Sends the note, if one is due. Throws Error if it is too large.
   const Crossing& send(Direction direction, int64_t microbatch, Payload actual);
   /// The receives to post. Returns null only while a header is awaited.
@@ -139,6 +145,8 @@ class Boundary {
 
   Slot& slot(Direction direction, int64_t microbatch);
   void open(Forecast forecast);
+  void expect_late(int64_t microbatch, Prediction prediction);
+  void record_state();
   bool is_unknown(Direction direction, const Prediction& expected) const;
   Prediction expect_gradients(int64_t microbatch);
   const Crossing& settle(Direction direction, int64_t microbatch, Payload actual);

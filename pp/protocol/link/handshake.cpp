@@ -28,9 +28,9 @@ std::string message_of(const Setup& setup) {
                    {"obstacle", printable(setup.obstacle)},
                    {"shadow", settings.activation == Activation::kShadow},
                    {"strict", settings.strict},
-                   {"varies", !settings.fixed_shapes},
+                   {"varies", !settings.fixed_shapes || setup.late_inputs},
                    {"forbids headers", !setup.allows_headers},
-                   {"compiles", setup.compiles}});
+                   {"compiles", setup.compiles && !setup.late_inputs}});
 }
 
 }  // namespace
@@ -100,7 +100,8 @@ void Handshake::adopt(const std::vector<Json>& all) {
     const auto obstacle = all[rank].at("obstacle").get<std::string>();
     if (obstacle.empty()) continue;
     if (config_.strict) throw Refusal(cat(obstacle, " (PRESHAPE_STRICT is set)"));
-    if (rank == links_->rank()) log::warn(cat(obstacle, "; every rank uses the warm-up round"));
+    const char* instead = setup_->late_inputs ? "runs without preshape" : "uses the warm-up round";
+    if (rank == links_->rank()) log::warn(cat(obstacle, "; every rank ", instead));
     config_.mode = StepMode::kFallback;
     return;
   }

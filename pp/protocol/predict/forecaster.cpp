@@ -146,7 +146,7 @@ void Forecaster::note_miss() {
 
 std::optional<Action> Forecaster::require_trace(int64_t microbatch, const Payload& received,
                                                 const std::vector<Sizes>& varying) {
-  if (share_ || entry()->traced(inputs_.at(microbatch))) return std::nullopt;
+  if (share_ || setup_->late_inputs || entry()->traced(inputs_.at(microbatch))) return std::nullopt;
   std::optional<Action> action = traces_.require(
       current_->entry, request(microbatch, received, varying), index_ == 0 || is_last());
   if (action) note_miss();
@@ -175,6 +175,13 @@ std::optional<Action> Forecaster::forecast(const Forecast* incoming,
   outgoing.allows_headers = context_->config.allows_headers;
   if (context_->primes)
     outgoing.first_inputs = incoming ? incoming->first_inputs : step_.given_for(0).shapes();
+  if (setup_->late_inputs) {
+    if (is_last()) return std::nullopt;
+    if (entry()->empty()) note_miss();
+    outgoing.microbatches.resize(context_->microbatches);
+    outgoing.unchecked = current_->unchecked || (incoming && incoming->unchecked);
+    return std::nullopt;
+  }
   if (share_) follow_plan(incoming, outgoing);
   if (!share_ && current_) {
     std::vector<const Payload*> received;
@@ -213,6 +220,19 @@ std::optional<Action> Forecaster::forecast(const Forecast* incoming,
       std::ranges::any_of(outgoing.microbatches, promised)) {
     hold_to(*context_->bound, "bind()");
   }
+  return std::nullopt;
+}
+
+void Forecaster::give(int64_t microbatch, StageInputs given) {
+  if (step_.given.size() == 1) step_.given.resize(context_->microbatches, step_.given_for(0));
+  step_.given.at(microbatch) = std::move(given);
+}
+
+std::optional<Prediction> Forecaster::forecast_late(int64_t microbatch, const Payload& received) {
+  const StageInputs inputs = entry()->canonical(all_inputs(received, step_.given_for(microbatch)));
+  Prediction found = entry()->predict(inputs, true);
+  if (found.known()) return found;
+  if (!entry()->varies(inputs)) note_miss();
   return std::nullopt;
 }
 
@@ -310,6 +330,7 @@ std::optional<Action> Forecaster::learn(const Boundary* upstream, const Boundary
   }
   if (std::exchange(learning_, Learning::kObserved) != Learning::kObserved)
     observe(received, *downstream);
+  if (setup_->late_inputs) return std::nullopt;
   // A trace now may spare later steps their headers and corrections.
   for (const int64_t m : missed_) {
     action::Trace trace = request(m, *received[m], {});

@@ -33,6 +33,10 @@ class Forecaster {
   /// Fills in `outgoing`, unless it returns an action that must come first.
   std::optional<Action> forecast(const Forecast* incoming, const std::vector<Sizes>& varying,
                                  Forecast& outgoing);
+  /// For Setup::late_inputs: notes the first stage's arguments for a microbatch.
+  void give(int64_t microbatch, StageInputs given);
+  /// For Setup::late_inputs: what the stage will send for `received`, if its exact types are known.
+  std::optional<Prediction> forecast_late(int64_t microbatch, const Payload& received);
   /// While forecast() waits for a trace, returns what the next stage is likely to receive, once.
   std::vector<Prediction> guess(const Forecast* incoming);
   /// Starts a trace on such a guess, if the stage would need one for those inputs.

@@ -1,17 +1,19 @@
 #include "pp/protocol/prime/prime_policy.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <numeric>
 #include <utility>
 
 #include "pp/protocol/json.h"
 #include "shape_infer/support/log.h"
+#include "shape_infer/support/text.h"
 
 namespace preshape {
 
 PRESHAPE_JSON_FIELDS(PrimeFacts, forbidden, unforced, first_call, wanted, stock_probes, expected,
-                     unexpected)
+                     unexpected, obstacle)
 
 namespace {
 
@@ -20,7 +22,7 @@ PrimeFacts merged(const std::vector<std::string>& texts) {
   for (const std::string& text : texts) {
     const Json facts = parse_json(text);
     for (const auto& [name, holds] : facts.items()) {
-      if (holds.get<bool>()) all.at(name) = true;
+      if (holds != false && holds != "") all.at(name) = holds;
     }
   }
   return all.get<PrimeFacts>();
@@ -79,13 +81,25 @@ PrimeFacts PrimeFacts::of(const Step& step, Priming setting) {
                    .unforced = setting != Priming::kAlways,
                    .stock_probes = step.stock_probes,
                    .expected = step.told_probe == true,
-                   .unexpected = step.told_probe == false};
+                   .unexpected = step.told_probe == false,
+                   .obstacle = printable(step.prime_obstacle)};
   for (const StageStep& stage : step.stages) {
     if (stage.history->has_run(step.training)) continue;
     facts.first_call = true;
     facts.wanted = facts.wanted || stage.slow_at_first || !facts.unforced;
   }
   return facts;
+}
+
+// Each rank takes about the same share of the first step's extra time, and priming overlaps them.
+std::string priming_advice(double first_seconds, double second_seconds, int64_t ranks,
+                           const std::string& obstacle) {
+  const double extra = std::max(first_seconds - second_seconds, 0.0) * 1e3;
+  const std::string cost =
+      cat("the first step took ", std::llround(extra), " ms longer than the second");
+  if (!obstacle.empty()) return cat(cost, ", and this job cannot be primed: ", printable(obstacle));
+  return cat(cost, "; PRESHAPE_PRIME=1 starts all stages at once, which would save up to about ",
+             std::llround(extra - (extra / static_cast<double>(ranks))), " ms");
 }
 
 void PrimePolicy::begin(const Step& step, const StepContext& context) {
@@ -119,8 +133,10 @@ std::optional<Action> PrimePolicy::decide() {
   primes_all_ = compares_forecasts_ = facts_.primes() && !captured_;
   restores_alike_ = primes_all_ && !forced_ && !facts_.expected && !setup_->rehearsed_stage;
   if (primes_all_) remaining_.emplace_back(action::FinishPriming{});
+  // A trainer with no probe gets priming_advice() instead, once there are times to go by.
+  const bool advised_later = setup_->late_inputs && !forced_;
   if (links_->rank() == setup_->stage_ranks[0] && !setup_->rehearsed_stage && facts_.wanted &&
-      !facts_.forbidden && !facts_.primes()) {
+      !facts_.forbidden && !facts_.primes() && !advised_later) {
     log::info(cat("not primed: ", why_not()));
   }
   return std::nullopt;
@@ -129,6 +145,8 @@ std::optional<Action> PrimePolicy::decide() {
 std::string PrimePolicy::why_not() const {
   if (facts_.primes()) return "";
   if (facts_.forbidden) return "PRESHAPE_PRIME=0";
+  if (!facts_.obstacle.empty()) return facts_.obstacle;
+  if (setup_->late_inputs) return "the trainer has no probe, so only PRESHAPE_PRIME=1 primes it";
   if (!facts_.wanted) return "the stages are eager and on the CPU, so they need no priming";
   if (facts_.unexpected && facts_.stock_probes)
     return "a rank has told the trainer that no probe is coming";
@@ -159,7 +177,7 @@ void PrimePolicy::add(const StageStep& step, const DynamicDims& dims) {
     turn.on_forecast = use_forecast(step, dims.received(0), turn.prime);
     if (step.index > 0) first_inputs_ = dims.first_inputs();
   }
-  if (!forced_ || !step.compiled) return;
+  if (!forced_ || !step.compiled || setup_->late_inputs) return;
   // Replicas may meet new shapes in different steps, so each of these runs stands alone.
   for (const int64_t m : dims.fresh()) {
     action::Prime prime{step.index, m};
@@ -199,8 +217,14 @@ void PrimePolicy::primed(const std::optional<Payload>& outputs,
   if (turns_.empty()) return;
   const int64_t stage = turns_.front().prime.stage;
   turns_.pop_front();
+  send(stage, outputs, integers, false);
+}
+
+void PrimePolicy::send(int64_t stage, const std::optional<Payload>& outputs,
+                       const std::vector<int64_t>& integers, bool is_guess) {
   if (stage + 1 == std::ssize(setup_->stage_ranks)) return;
-  const Json message = {{"step", links_->steps()}, {"outputs", outputs}, {"integers", integers}};
+  const Json message = {
+      {"step", links_->steps()}, {"outputs", outputs}, {"integers", integers}, {"guess", is_guess}};
   links_->send(setup_->stage_ranks[stage + 1], {Subject::kPrimed, stage}, one_line(message));
 }
 
@@ -224,6 +248,13 @@ std::optional<Action> PrimePolicy::take_turn(Turn& turn) {
   const std::optional<Json> message = hear(rank, {Subject::kPrimed, prime.stage - 1});
   if (!message) return action::Wait{rank, "priming", prime.stage};
   auto outputs = message->at("outputs").get<std::optional<Payload>>();
+  if (message->at("guess").get<bool>()) {
+    send(prime.stage, outputs, {}, true);
+    turn.on_forecast = true;
+    prime.integers.assign(outputs.value().tensors.size(), 0);
+    prime.received = std::move(outputs);
+    return prime;
+  }
   if (outputs && prime.uses_sample && types_text(*turn.sample) != types_text(outputs->tensors)) {
     throw Error(cat("stage ", prime.stage, " receives ", types_text(outputs->tensors),
                     ", but prime_inputs has ", types_text(*turn.sample)));

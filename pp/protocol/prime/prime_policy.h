@@ -28,6 +28,8 @@ struct PrimeFacts {
   bool expected = false;
   /// The trainer was told that none is coming.
   bool unexpected = false;
+  /// Step::prime_obstacle.
+  std::string obstacle;
 
   /// The facts on one rank.
   static PrimeFacts of(const Step& step, Priming setting);
@@ -41,9 +43,15 @@ struct PrimeFacts {
   /// Whether every stage is primed in this step.
   bool primes() const {
     if (stock_probes && expected) return true;
-    return !forbidden && !unexpected && first_call && (!unforced || (stock_probes && wanted));
+    if (forbidden || unexpected || !obstacle.empty()) return false;
+    return first_call && (!unforced || (stock_probes && wanted));
   }
 };
+
+/// For a trainer that has no probe: the line that tells the user what PRESHAPE_PRIME=1 would save.
+/// It takes the times of the first two steps on the first of `ranks` pipeline ranks.
+std::string priming_advice(double first_seconds, double second_seconds, int64_t ranks,
+                           const std::string& obstacle);
 
 /// Decides with the other ranks whether a step is primed, and hands out this rank's Prime actions.
 class PrimePolicy {
@@ -65,6 +73,9 @@ class PrimePolicy {
 
   /// The host's answer to a Compare action.
   void compared(std::vector<std::string> texts) { replicas_ = std::move(texts); }
+  /// During the first stage's Prime action, for Setup::late_inputs: what every stage probably
+  /// sends. The later stages are then primed on that, without waiting for this one.
+  void guess(const Payload& outputs) { send(0, outputs, {}, true); }
   /// The host's answer to a Prime action: what the forward returned, or nullopt if it failed, and
   /// the least value of each returned tensor that holds integers.
   void primed(const std::optional<Payload>& outputs, const std::vector<int64_t>& integers);
@@ -94,6 +105,8 @@ class PrimePolicy {
   std::optional<Action> take_turn(Turn& turn);
   std::optional<Action> restore();
   std::optional<Json> hear(int64_t rank, Topic topic);
+  void send(int64_t stage, const std::optional<Payload>& outputs,
+            const std::vector<int64_t>& integers, bool is_guess);
 
   ControlLinks* links_;
   const Setup* setup_;

@@ -85,7 +85,7 @@ void Shadow::add_up(const std::vector<std::string>& costs) {
   priming_seconds_ = longest + sum;
 }
 
-ShadowRecord Shadow::conclude(const StepRecord& record, bool opening) {
+ShadowRecord Shadow::conclude(const StepRecord& record, bool opening, bool has_round) {
   const std::string fault = std::exchange(fault_, "");
   const double probing =
       std::max(seconds_in(record.spans, "probe"), std::exchange(round_seconds_, 0));
@@ -97,13 +97,16 @@ ShadowRecord Shadow::conclude(const StepRecord& record, bool opening) {
   }
   if (!fault.empty()) {
     log::warn(cat("shadow: the plan disagrees at ", fault));
+  } else if (opening && !has_round) {
+    log::info(cat("shadow: no forecast was wrong on rank ", record.rank,
+                  "; the trainer exchanges the shapes itself"));
   } else if (opening) {
     log::info(cat("shadow: the plan agrees on rank ", record.rank, "; the warm-up round took ",
                   milliseconds(probing), ", planning ", milliseconds(planning),
                   ", and priming would take ", milliseconds(priming), ", so ",
                   milliseconds(probing - planning - priming), " would be saved"));
   }
-  return {fault.empty(), probing - planning - priming, obstacle_};
+  return {fault.empty(), has_round ? probing - planning - priming : 0, obstacle_};
 }
 
 }  // namespace preshape

@@ -21,8 +21,9 @@ class Shadow {
   /// Each rank sends its costs() to the others, and passes all ranks' to add_up().
   std::string costs(const std::vector<const StageStep*>& stages, Priming setting);
   void add_up(const std::vector<std::string>& costs);
-  /// Ends the step. It logs a disagreement, or else the saving in an opening step.
-  ShadowRecord conclude(const StepRecord& record, bool opening);
+  /// Ends the step. It logs a disagreement, or else the saving in an opening step. There is
+  /// no saving to tell of unless the trainer `has_round`, which is a warm-up round.
+  ShadowRecord conclude(const StepRecord& record, bool opening, bool has_round);
 
  private:
   /// By stage and mode: the shapes that the trainer gave it when PyTorch last probed.

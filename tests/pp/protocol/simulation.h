@@ -59,7 +59,7 @@ class Job {
  public:
   Job(std::string schedule, int64_t size, const Settings& settings, unsigned seed = 0,
       const std::optional<Plan>& plan = std::nullopt, bool compiled = false,
-      bool allows_headers = true)
+      bool allows_headers = true, bool late_inputs = false)
       : compiled_(compiled), schedule_(std::move(schedule)), ranks_(size), random_(seed) {
     layout_ = make_schedule(schedule_, size, 1, true).stage_ranks;
     std::vector<int64_t> members(size);
@@ -74,7 +74,8 @@ class Job {
                                                              .settings = settings,
                                                              .plan = plan,
                                                              .allows_headers = allows_headers,
-                                                             .compiles = compiled});
+                                                             .compiles = compiled,
+                                                             .late_inputs = late_inputs});
     }
     totals_.frames.resize(size);
   }
@@ -254,7 +255,8 @@ class Job {
       stage.history = histories_[i];
       stage.slow_at_first = stage.compiled = compiled_;
       for (const int64_t length : batch.lengths) {
-        stage.given.push_back({i == 0 ? Signature{{"x", {length}}} : Signature(), batch.context});
+        const bool shown = i == 0 && !rank.machine->setup().late_inputs;
+        stage.given.push_back({shown ? Signature{{"x", {length}}} : Signature(), batch.context});
       }
     }
     if (batch.bound) rank.machine->bind(*batch.bound);
@@ -316,6 +318,8 @@ class Job {
     const Batch& batch = batches_[rank.step];
     const Signature received =
         receives ? use(rank, hop) : Signature{vector_of(batch.lengths[hop.microbatch])};
+    if (rank.machine->setup().late_inputs && hop.stage == 0 && hop.direction == kF)
+      rank.machine->give(hop.microbatch, {{{"x", {batch.lengths[hop.microbatch]}}}});
     Signature& inputs = rank.inputs[{hop.stage, hop.microbatch}];
     if (hop.direction == kF) inputs = received;
     if (!exists(hop.stage + heading(hop))) return true;

@@ -99,6 +99,40 @@ TEST_P(EverySchedule, WrongPredictionsAndDelaysCauseNoDeadlockAndNoWrongTransfer
   EXPECT_THAT((std::array{sum.headers, sum.out_of_band, sum.paddings}), Each(::testing::Gt(50)));
 }
 
+TEST_P(EverySchedule, LateInputsAreForecastOneByOneAndNeverTraced) {
+  const Settings settings = strict();
+  const auto job = [&] { return Job(GetParam(), 3, settings, 0, std::nullopt, false, true, true); };
+  Job cold = job();
+  const Totals first = cold.run({{{5, 9, 7, 12}}});
+  EXPECT_EQ(first.headers, 4 * (stages() - 1));
+  const Totals later = cold.run({{{30, 2, 2, 17}}, {{8, 40, 3}}});
+  EXPECT_EQ(first.traces + later.traces + later.headers + later.corrections, 0);
+  const Totals warm = job().run({{{6, 50, 11, 4}}});
+  EXPECT_EQ(warm.headers, stages() - 1);
+  EXPECT_EQ(warm.corrections, 0);
+  // After its first wrong forecast, the first stage makes no other in that step.
+  cold.model = adding(2, false);
+  cold.run({{{5, 9, 7, 12}}});
+  EXPECT_EQ(cold.machine(0).boundaries().at(0).corrections, 1);
+}
+
+TEST_P(EverySchedule, WrongLateForecastsAndDelaysCauseNoDeadlockAndNoWrongTransfer) {
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): the test must repeat.
+  int64_t corrections = 0;
+  for (int64_t ranks = 2; ranks <= 8; ++ranks) {
+    Job job(GetParam(), ranks, fresh(), random(), std::nullopt, false, true, true);
+    job.model = unruly(random);
+    std::vector<Batch> batches(6);
+    for (Batch& batch : batches) {
+      batch.training = random() % 4 != 0;
+      batch.lengths.resize(1 + (random() % (ranks + 2)));
+      for (int64_t& length : batch.lengths) length = 1 + static_cast<int64_t>(random() % 4);
+    }
+    corrections += job.run(batches).corrections;
+  }
+  EXPECT_GT(corrections, 20);
+}
+
 TEST_P(EverySchedule, ByDefaultOnlyAMissedSizeIsTracedAndNoStepWaitsForThat) {
   const Settings settings = fresh();
   Job cold(GetParam(), 3, settings);

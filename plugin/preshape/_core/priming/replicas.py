@@ -34,9 +34,12 @@ def _collectives(groups: Sequence[dist.ProcessGroup]) -> list[int | None]:
 class Replicas:
     """The ranks with which FSDP, DDP or tensor parallelism shares these stages."""
 
-    def __init__(self, stages: Sequence[Stage], training: bool) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], training: bool, groups: Sequence[dist.ProcessGroup] = ()
+    ) -> None:
+        """`groups` are those that the trainer knows of, and that the modules do not show."""
         modules = [module for stage in stages for module in modules_of(stage.module)]
-        self._groups = parallel.peer_groups(modules, training)
+        self._groups = parallel.peer_groups(modules, training) + [g for g in groups if g.size() > 1]
         known = dist.distributed_c10d._world.pg_map
         self._others = [g for g in list(known) if g.size() > 1 and g not in self._groups]
         self._counts = _collectives(self._others)

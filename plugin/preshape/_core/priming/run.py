@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -22,6 +22,18 @@ from .backward import compile_backward, compiled_functions
 from .inputs import integer_ranges, invent
 from .replicas import Replicas, no_collectives
 from .state import SavedState
+
+
+class Priming(Protocol):
+    """Performs the Prime actions up to a FinishPriming. PrimeRun documents the methods."""
+
+    def forward(
+        self, stage: Stage, layouts: Layouts, action: Prime, is_last: bool
+    ) -> tuple[Payload | None, list[int]]: ...
+
+    def finish(self) -> tuple[SavedState | None, bool]: ...
+
+    def close(self) -> None: ...
 
 
 class PrimeRun:
@@ -61,7 +73,7 @@ class PrimeRun:
                 stack.callback(
                     cleaning.enter_context, parallel.gradients_set_aside(self._parameters)
                 )
-            stack.enter_context(_forked_random_state(stages[0].device))
+            stack.enter_context(forked_random_state(stages[0].device))
             syncs = first.replaces_probe and host.probes_backward
             stack.enter_context(parallel.whole_iteration(modules, syncs))
             stack.callback(torch.clear_autocast_cache)
@@ -85,7 +97,7 @@ class PrimeRun:
             outputs, integers = Payload(signature, flat.structure), [least for least, _ in ranges]
             returned, loss = (result, self._loss) if is_last else (flat.tensors, None)
             backward = partial(
-                self._backward, stage, returned, loss, _differentiable((args, kwargs))
+                self._backward, stage, returned, loss, differentiable((args, kwargs))
             )
             self._backwards.append((stage, backward))
 
@@ -148,7 +160,7 @@ class PrimeRun:
             # A loss may call backward() itself, and an optimizer may step from these hooks.
             with _without_hooks(self._parameters), parallel.gradients_set_aside(self._parameters):
                 result = loss(result)
-        roots = _differentiable(result)
+        roots = differentiable(result)
         functions = compiled_functions(roots)
         retain_graph = stage.index > 0 and self._host.splits_backward()
         if roots and inputs and self._runs_backward:
@@ -157,18 +169,18 @@ class PrimeRun:
         compile_backward(functions, retain_graph)
 
 
-def _forked_random_state(device: torch.device) -> Any:
+def forked_random_state(device: torch.device) -> Any:
     if device.type in ("cpu", "meta"):
         return torch.random.fork_rng([], device_type="cpu")
     return torch.random.fork_rng([device], device_type=device.type)
 
 
 def _detached(_name: str, value: Any) -> Any:
-    differentiable = isinstance(value, torch.Tensor) and value.requires_grad
-    return value.detach().requires_grad_() if differentiable else value
+    needs_gradient = isinstance(value, torch.Tensor) and value.requires_grad
+    return value.detach().requires_grad_() if needs_gradient else value
 
 
-def _differentiable(tree: Any) -> list[torch.Tensor]:
+def differentiable(tree: Any) -> list[torch.Tensor]:
     return [t for t in tree_leaves(tree) if isinstance(t, torch.Tensor) and t.requires_grad]
 
 

@@ -2,30 +2,23 @@
 
 from __future__ import annotations
 
-import re
-import sys
-import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from ..._bundle import facts_of
-from ..._core.links import Links
 from ..._core.machine import Setup
 from ..._core.pipeline import Pipeline
 from ..._live import parallel
 from ..._live.arguments import Arguments
 from ..._live.key import modules_of
 from ..._native import Error
-from ..._warm import caches, setting
+from ..._warm import setting
 from ..._warm.batches import Length
-from ..._warm.compiled import CompiledGraphs
-from ..._warm.fake_group import Collectives
 from ..._warm.task import current
+from ..._warm.turn import Turn, announce, conclude, overrides_for
 from .. import flags, topology
 from ..host import ScheduleHost
 from ..step_runner import StepRunner
@@ -40,26 +33,13 @@ class RehearsalRunner(StepRunner):
     def step(
         self, schedule: Schedule, run: Any, arguments: dict[str, Any], told: bool | None
     ) -> NoReturn:
-        setting.begin()
-        try:
-            findings = self._rehearse(schedule, _find_stage(schedule), arguments, told)
-        except BaseException as error:
-            traceback.print_exc()
-            current().fail(setting.cause_of(error))
-        current().end(**findings)
+        conclude(lambda: self._rehearse(schedule, _find_stage(schedule), arguments, told))
 
     def _rehearse(
         self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any], told: bool | None
     ) -> dict[str, Any]:
         task, device = current(), torch.device(stage.device)
-        caches.stage_compile_caches()
-        caches.allow_changes(self._settings.cache_dir)
-        caches.take_hashes_over()
-        graphs = CompiledGraphs()
-        # No group has another rank to link to.
-        alone = Links.of(dist.group.WORLD, [dist.get_rank()])
-        alone.timeout = lambda: 3600
-        Links.of = lambda *_: alone  # type: ignore[method-assign]
+        turn = Turn(self._settings.cache_dir, device)
         lengths = self._lengths(schedule, stage, arguments) if task.lengths else []
         host = _SingleStageHost(schedule, self._version, stage)
         pipeline = Pipeline(host, self._single_stage_setup(host, lengths))
@@ -68,17 +48,13 @@ class RehearsalRunner(StepRunner):
             raise Error(f"preshape: {host.obstacle()}, so it is left to PyTorch")
         if self._checkpoint:
             pipeline.machine.call("restore", self._checkpoint)
-        collectives, first = Collectives(), schedule._has_backward
+        collectives, first = turn.start_running(), schedule._has_backward
         # A job that evaluates first goes on to train.
         both = task.evaluate if first else schedule._loss_fn is not None
-        _reset_peak(device)
         for training in [first, not first][: 1 + both]:
             with _in_mode(schedule, stage, training):
                 for length in [None, *task.lengths]:
-                    name = ("training" if training else "evaluating") + (
-                        f" at length {length}" if length else ""
-                    )
-                    task.say(phase=name)
+                    name = announce(training, length)
                     given = _at_length(arguments, lengths, length) if length else arguments
                     step = host.step(given)
                     step.told_probe, told = told, None
@@ -88,19 +64,9 @@ class RehearsalRunner(StepRunner):
                     flags.mark(schedule, True)
                     if training == first:
                         findings = executor.findings()
-        findings |= graphs.findings()
-        if findings["compiles"]:
-            caches.hand_hashes_on()
         others = [each for each in setting.schedules if each is not schedule]
-        return findings | {
-            "other_schedules": sorted(type(each).__name__ for each in others),
-            "peak_bytes": _peak(device),
-            "routes": collectives.routes,
-            "reduces": collectives.reduces,
-            "facts": facts_of(device.type),
-            "homes": caches.homes() | {"preshape": str(Path(self._settings.cache_dir).absolute())},
-            "python": sys.executable,
-        }
+        names = sorted(type(each).__name__ for each in others)
+        return findings | turn.findings() | {"other_schedules": names}
 
     def _lengths(
         self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any]
@@ -117,9 +83,7 @@ class RehearsalRunner(StepRunner):
         return lengths
 
     def _single_stage_setup(self, host: ScheduleHost, lengths: list[Length]) -> Setup:
-        overrides = self._setup.overrides | {"PRESHAPE_REPORT": "", "PRESHAPE_SAVE_PLAN": ""}
-        if staging := current().staging:
-            overrides["PRESHAPE_CACHE_DIR"] = f"{staging}/preshape"
+        overrides = overrides_for(self._setup.overrides)
         if lengths and not self._settings.varying_dims:
             # The job will know from the cache that the length varies, and compile for that at once.
             overrides["PRESHAPE_VARYING_DIMS"] = str(lengths[0].dimension)
@@ -176,17 +140,3 @@ def _at_length(arguments: dict[str, Any], lengths: list[Length], length: int) ->
         for name in ("arg_mbs", "kwarg_mbs", "target_mbs")
         if (values := arguments.get(name))
     }
-
-
-def _reset_peak(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats(device)
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def _peak(device: torch.device) -> int:
-    if device.type != "cpu":
-        return torch.accelerator.max_memory_allocated(device)
-    found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return 1024 * int(found[1]) if found else 0

@@ -1,0 +1,113 @@
+"""Runs each step of one pipeline: the core starts it, and then the trainer does its own work."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch.distributed as dist
+
+from ... import _bundle, _compile_keys, _trainers
+from ..._native import Error, call
+from ..machine import Settings, Setup, StepMode
+from ..pipeline import Pipeline
+from ..recorder import Recorder, is_capturing
+from .executor import LateExecutor
+from .host import LateHost
+
+_FORECASTS = ("planned", "shadow")
+
+
+class LateRunner:
+    """It holds neither the model nor the process group, which a trainer may delete.
+
+    The ranks join only when a step needs that, so a job with fixed shapes sends nothing new.
+    """
+
+    def __init__(self, host: LateHost, overrides: dict[str, str]) -> None:
+        self.overrides = overrides
+        self._settings = settings = Settings.read(overrides)
+        self._recorder = Recorder(settings.report)
+        self._pipeline: Pipeline | None = None
+        has_peers = host.group.size() > 1 and dist.get_backend(host.group) != "fake"
+        # None until the ranks have joined.
+        self._mode: StepMode | None = None
+        if settings.activation == "measure" or not has_peers:
+            self._mode = "stock"
+        # The times of the first two training steps, and of the first two that only run forward.
+        self._seconds: dict[bool, list[float]] = {True: [], False: []}
+        if settings.activation == "on":
+            _compile_keys.stabilize()
+            _bundle.use_in_job(settings, host.stages[0].device.type)
+
+    def step(self, host: LateHost, obstacle: str) -> Any:
+        """`obstacle` says why the host cannot move this step's tensors."""
+        began, recorder, device = time.perf_counter(), self._recorder, host.stages[0].device
+        recorder.start_step(device, host.training, is_capturing(device))
+        seconds = self._seconds[host.training]
+        may_prime = self._settings.forces_priming and not seconds
+        with host.timing(recorder) if recorder.folder and recorder.steps == 1 else nullcontext():
+            if (host.exchanges_shapes or may_prime) and self._join(host, obstacle):
+                result = self._run_with_machine(host, may_prime, began)
+            else:
+                result = host.run(host.iterators)
+                if recorder.folder:
+                    recorder.end_step(None, self._idle_mode(obstacle))
+        _bundle.report_use()
+        if len(seconds) < 2:
+            seconds.append(time.perf_counter() - began)
+            advises = host.training and self._mode in (None, *_FORECASTS) and dist.get_rank() == 0
+            if advises and len(seconds) == 2:
+                why = obstacle or host.prime_obstacle(now=False)
+                call("advise_priming", json.dumps(self.overrides), *seconds, host.group.size(), why)
+        return result
+
+    def _idle_mode(self, obstacle: str) -> StepMode:
+        """How to report a step in which the machine took no part."""
+        if self._mode is None:
+            return "shadow" if self._settings.activation == "shadow" else "planned"
+        return "fallback" if obstacle and self._mode != "stock" else self._mode
+
+    def _join(self, host: LateHost, obstacle: str) -> bool:
+        """Returns whether the machine takes part in this step."""
+
+        def join() -> None:
+            setup = Setup(self.overrides, obstacle=obstacle, late_inputs=True)
+            self._pipeline = self._pipeline or Pipeline(host, setup)
+            self._mode = self._pipeline.machine.join()
+
+        if self._mode is None:
+            with self._recorder.span("agreement"):
+                self._attempt(join)
+        elif obstacle and self._mode in _FORECASTS:
+            _trainers.leave_alone(obstacle)
+        return self._mode in _FORECASTS and not obstacle
+
+    def _attempt(self, work: Callable[[], Any]) -> None:
+        try:
+            if self._mode != "stock":
+                work()
+        except Error as error:
+            if self._settings.activation != "shadow":
+                raise
+            self._mode = "stock"
+            _trainers.leave_alone(str(error).removeprefix("preshape: "))
+
+    def _run_with_machine(self, host: LateHost, may_prime: bool, began: float) -> Any:
+        assert self._pipeline is not None
+        recorder, shadow = self._recorder, self._attempt if self._mode == "shadow" else None
+        with LateExecutor(self._pipeline, host, may_prime) as executor:
+            self._attempt(executor.begin)
+            takes_over = host.exchanges_shapes and self._mode != "stock"
+            with host.taking_over(executor, recorder, shadow) if takes_over else nullcontext():
+                recorder.own_seconds += time.perf_counter() - began
+                result = host.run(executor.iterators())
+            began = time.perf_counter()
+            self._attempt(executor.finish)
+        recorder.own_seconds += time.perf_counter() - began
+        if recorder.folder or shadow:
+            recorder.end_step(None if self._mode == "stock" else executor.machine)
+        return result

@@ -15,6 +15,7 @@ endfunction()
 preshape_suite(shape_infer_tests shape_infer preshape_shape_infer)
 preshape_suite(protocol_tests pp/protocol preshape_protocol)
 preshape_suite(control_tests pp/control preshape_control)
+preshape_suite(estimate_tests pp/estimate preshape_estimate)
 
 # The same tests under ThreadSanitizer. Only the code that runs on several threads is compiled again.
 file(GLOB files CONFIGURE_DEPENDS pp/control/*_test.cpp ../pp/control/*.cpp)

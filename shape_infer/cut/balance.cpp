@@ -3,6 +3,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "shape_infer/cut/cover.h"
 #include "shape_infer/cut/points.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/text.h"
@@ -94,36 +95,6 @@ int64_t count_layers(const std::vector<Candidate>& list) {
   int64_t layers = 0;
   for (size_t i = 1; i < list.size(); ++i) layers += list[i].weights > list[i - 1].weights ? 1 : 0;
   return layers;
-}
-
-/// The best way to cover the list with `stages` stages, none heavier than `limit`.
-/// `extend(score, cost, last)` scores one more stage, which ends at the candidate `last`.
-template <typename Extend>
-std::pair<double, std::vector<size_t>> cover(const std::vector<Candidate>& list, size_t stages,
-                                             double limit, const Extend& extend) {
-  std::vector<double> scores(list.size(), INFINITY);
-  scores[0] = 0;
-  std::vector<std::vector<size_t>> begins(stages, std::vector<size_t>(list.size()));
-  for (size_t stage = 0; stage < stages; ++stage) {
-    for (size_t last = list.size(); last-- > 0;) {
-      scores[last] = INFINITY;
-      for (size_t first = last; first-- > 0;) {
-        const double cost = list[last].cost - list[first].cost;
-        if (cost > limit) break;
-        if (list[last].weights == list[first].weights) continue;
-        const double score = extend(scores[first], cost, list[last]);
-        if (score < scores[last]) {
-          scores[last] = score;
-          begins[stage][last] = first;
-        }
-      }
-    }
-  }
-  std::vector<size_t> cuts(stages - 1);
-  for (size_t stage = stages - 1, last = list.size() - 1; stage > 0; --stage) {
-    cuts[stage - 1] = last = begins[stage][last];
-  }
-  return {scores.back(), cuts};
 }
 
 }  // namespace

@@ -27,6 +27,11 @@ std::string fixed(double value, int decimals) {
   return text.data();
 }
 
+std::string bytes_text(double bytes) {
+  if (bytes < 1e6) return bytes < 1e3 ? fixed(bytes, 0) + " B" : fixed(bytes / 1e3, 1) + " kB";
+  return bytes < 1e9 ? fixed(bytes / 1e6, 1) + " MB" : fixed(bytes / 1e9, 2) + " GB";
+}
+
 std::string duration_text(double seconds) {
   if (seconds >= 1) return fixed(seconds, seconds < 100 ? 2 : 0) + " s";
   return fixed(seconds * 1e3, seconds < 0.1 ? 1 : 0) + " ms";

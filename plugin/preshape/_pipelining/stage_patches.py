@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from .._core.machine import Machine
 from .._core.transfers import StageTransfers
 from .._native import Error
-from .._nesting import PLAIN_TUPLE, Flat, arguments_of, flatten, unflatten
+from .._nesting import PLAIN_TUPLE, Flat, Structure, arguments_of, flatten, unflatten
 from .._patches import Patches
 from .host import ScheduleHost
 from .topology import TorchStage
@@ -55,6 +55,11 @@ class StagePatches:
         fields = {name: getattr(self, name) for name in TRANSFER_METHODS + wrapped}
         fields["chunks"] = schedule._n_microbatches
         patches.update(stage, fields | self._host.version.unprobed_fields(stage))
+
+    @property
+    def input_structure(self) -> Structure:
+        """How the inputs of the latest forward were nested."""
+        return self._structure
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         return self._transfers.input_receives(fwd_chunk_id)

@@ -24,7 +24,7 @@ from .._nesting import Flat
 from .batches import Length
 from .fake_group import Collectives
 from .task import current
-from .turn import Turn, announce, conclude, overrides_for
+from .turn import Measure, Turn, announce, conclude, overrides_for
 
 
 def rehearse(host: LateHost, overrides: dict[str, str], obstacle: str) -> NoReturn:
@@ -32,7 +32,9 @@ def rehearse(host: LateHost, overrides: dict[str, str], obstacle: str) -> NoRetu
     conclude(partial(_rehearse, host, overrides, obstacle))
 
 
-def _rehearse(host: LateHost, overrides: dict[str, str], obstacle: str) -> dict[str, Any]:
+def _rehearse(
+    host: LateHost, overrides: dict[str, str], obstacle: str
+) -> tuple[dict[str, Any], Measure]:
     if obstacle:
         raise Error(f"preshape: {obstacle}, so it cannot be rehearsed")
     task, settings, host = current(), Settings.read(overrides), _own_stage(host)
@@ -60,7 +62,11 @@ def _rehearse(host: LateHost, overrides: dict[str, str], obstacle: str) -> dict[
                 _Alone(pipeline, host, may_prime).run(announce(training, length), collectives)
                 if training == first:
                     findings = json.loads(call("stub_findings", pipeline.machine.handle))
-    return findings | turn.findings() | {"other_schedules": []}
+    return findings | turn.findings() | {"other_schedules": []}, _measure
+
+
+def _measure(_seconds: float) -> NoReturn:
+    raise Error("preshape: only the schedules of torch.distributed.pipelining can be measured")
 
 
 def _own_stage(host: LateHost) -> LateHost:

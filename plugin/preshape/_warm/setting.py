@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from .._bundle import skip_needless_headers
 from .._import_hook import after_import
 from .._native import Error
-from . import autotuning, caches, fake_group
+from . import autotuning, caches, fake_group, optimizers
 from .task import current
 
 _has_begun = False
@@ -32,6 +32,7 @@ def install() -> None:
     gc.set_threshold(200_000)
     caches.stage_compile_caches()
     fake_group.install()
+    optimizers.install()
     skip_needless_headers()
     after_import("torch.distributed.checkpoint", _keep_checkpoints_local)
     after_import("torch.distributed.pipelining", _note_schedules)

@@ -25,6 +25,9 @@ class Task:
     upstream: str
     lengths: list[int]
     evaluate: bool
+    # Whether the stage is measured for the estimate, and at which lengths beside the first batch.
+    measure: bool
+    measured_lengths: list[int]
     # Where the caches are filled, if not where the trainer keeps them.
     staging: str
     launcher: int

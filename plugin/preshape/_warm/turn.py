@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,16 +22,26 @@ from .compiled import CompiledGraphs
 from .fake_group import Collectives
 from .task import current
 
+# Takes the seconds that the stage's rehearsal took, and returns the measurements for the estimate.
+Measure = Callable[[float], dict[str, Any]]
 
-def conclude(rehearse: Callable[[], dict[str, Any]]) -> NoReturn:
+
+def conclude(rehearse: Callable[[], tuple[dict[str, Any], Measure]]) -> NoReturn:
     """Ends the process with the findings that `rehearse` returns, or with its error."""
     setting.begin()
+    task, began = current(), time.perf_counter()
     try:
-        findings = rehearse()
+        findings, measure = rehearse()
+        if not task.measure:
+            task.end(**findings)
+        # From here on, a failure or a crash costs only the estimate.
+        task.say(**findings)
+        taken = measure(time.perf_counter() - began)
+        (task.folder / "measurements").write_text(json.dumps(taken))
     except BaseException as error:
         traceback.print_exc()
-        current().fail(setting.cause_of(error))
-    current().end(**findings)
+        task.fail(setting.cause_of(error))
+    task.end(measured=True)
 
 
 def overrides_for(overrides: dict[str, str]) -> dict[str, str]:

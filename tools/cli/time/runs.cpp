@@ -115,4 +115,22 @@ std::vector<std::string> phase_names(const Comparison& comparison) {
   return names;
 }
 
+Timeline first_steps(const Comparison& comparison) {
+  Timeline timeline{"The first training step of each rank, by phase", "first step",
+                    phase_names(comparison)};
+  for (const Series& series : comparison) {
+    if (series.runs.empty()) continue;
+    const Run& run = series.typical();
+    Timeline::Panel panel{series.title, run.first_seconds};
+    for (const StepRecord& step : run.first) {
+      panel.rows.push_back({step.rank});
+      for (const Span& span : phases_of(run, step)) {
+        panel.rows.back().bars.push_back({span, span.phase});
+      }
+    }
+    timeline.panels.push_back(std::move(panel));
+  }
+  return timeline;
+}
+
 }  // namespace preshape::cli

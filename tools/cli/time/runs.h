@@ -6,6 +6,7 @@
 
 #include "pp/protocol/report/record.h"
 #include "tools/cli/table.h"
+#include "tools/cli/timeline.h"
 
 namespace preshape::cli {
 
@@ -72,5 +73,8 @@ std::vector<Span> phases_of(const Run& run, const StepRecord& step);
 
 /// The phases that occur in the typical runs, in the order in which a step passes through them.
 std::vector<std::string> phase_names(const Comparison& comparison);
+
+/// The first step of each setting's typical run.
+Timeline first_steps(const Comparison& comparison);
 
 }  // namespace preshape::cli

@@ -8,7 +8,7 @@
 #include "tools/cli/command.h"
 #include "tools/cli/process.h"
 #include "tools/cli/time/summary.h"
-#include "tools/cli/time/timeline.h"
+#include "tools/cli/timeline.h"
 
 namespace preshape::cli {
 namespace {
@@ -135,8 +135,8 @@ int run(const Arguments& arguments) {
   std::fputs(text.c_str(), stdout);
   std::fflush(stdout);
   for (const std::string& note : notes) tell(cat("preshape: warning: ", note, '\n'));
-  if (trace) write_file(*trace, perfetto_trace(comparison));
-  if (svg) write_file(*svg, svg_timeline(comparison));
+  if (trace) write_file(*trace, perfetto_trace(first_steps(comparison)));
+  if (svg) write_file(*svg, svg_timeline(first_steps(comparison)));
   return 0;
 }
 

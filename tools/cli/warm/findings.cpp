@@ -5,6 +5,7 @@
 #include <set>
 
 #include "shape_infer/support/text.h"
+#include "tools/cli/estimate/text.h"
 #include "tools/cli/table.h"
 
 namespace preshape::cli {
@@ -24,11 +25,6 @@ constexpr const char* kNotRehearsed =
     "each replica's graphs name its own process groups, and --replicas left these ranks out";
 constexpr const char* kOtherGpu =
     "a GPU's index is part of Inductor's key, and only GPU 0 was rehearsed; see --nproc-per-node";
-
-std::string bytes_text(double bytes) {
-  if (bytes < 1e6) return bytes < 1e3 ? fixed(bytes, 0) + " B" : fixed(bytes / 1e3, 1) + " kB";
-  return bytes < 1e9 ? fixed(bytes / 1e6, 1) + " MB" : fixed(bytes / 1e9, 2) + " GB";
-}
 
 std::string text_at(const Json& object, const char* field) {
   return printable(object.at(field).get<std::string>());
@@ -218,9 +214,9 @@ std::string findings_text(const Json& findings) {
   }
   remarks += warnings_text(findings.at("warnings")) + diverted_text(findings.at("diverted"));
   const bool has_bundle = !findings.at("bundle").is_null();
-  return cat('\n', stages_text(findings.at("stages")), remarks.empty() ? "" : "\n", remarks,
-             "\nRehearsed in ", duration_text(findings.at("seconds").get<double>()),
-             ". Start the job with PRESHAPE=1",
+  return cat('\n', stages_text(findings.at("stages")), estimate_text(findings.at("estimate")),
+             remarks.empty() ? "" : "\n", remarks, "\nRehearsed in ",
+             duration_text(findings.at("seconds").get<double>()), ". Start the job with PRESHAPE=1",
              has_bundle ? " and PRESHAPE_BUNDLE=" + text_at(findings, "bundle") : "", '\n');
 }
 

@@ -23,6 +23,8 @@ namespace fs = std::filesystem;
 using Clock = std::chrono::steady_clock;
 
 constexpr size_t kLinesShown = 40;
+/// A measured step is given up after this long, plus a few times the stage's whole rehearsal.
+constexpr double kMeasuringTimeout = 60;
 
 double seconds_since(Clock::time_point then) {
   return std::chrono::duration<double>(Clock::now() - then).count();
@@ -41,6 +43,9 @@ struct Turn {
   /// The last exception that nothing caught.
   std::string exception;
   size_t events = 0;
+  bool measures = false;
+  /// Its place among the results, once it has been rehearsed and is being measured.
+  std::optional<size_t> result;
 };
 
 /// Rehearses pipelines one after another. It starts with that of rank 0, and those of the ranks
@@ -100,6 +105,7 @@ class Launcher {
         return is_over;
       });
     }
+    measures_ = false;
   }
 
   std::map<std::string, std::string> variables(int64_t rank, const fs::path& task) const {
@@ -139,12 +145,15 @@ class Launcher {
                        {"upstream", next_stage_ > 0 ? last_folder_.string() : ""},
                        {"lengths", job_.lengths},
                        {"evaluate", job_.evaluate},
+                       {"measure", measures_},
+                       {"measured_lengths", job_.measured_lengths},
                        {"staging", job_.staging.string()},
                        {"launcher", ::getpid()}};
     write_file(folder / "task.json", one_line(task));
     turns_.push_back(
         {rank, next_stage_++, folder,
          supervisor_.start(job_.command, variables(rank, folder / "task.json"), folder / "log")});
+    turns_.back().measures = measures_;
     last_folder_ = folder;
   }
 
@@ -175,6 +184,29 @@ class Launcher {
     if (layout_.at(0) != turns_.front().rank) next_stage_ = 0;
   }
 
+  /// `failure` is empty if the measurements were taken. The rehearsal's result stands either way.
+  void end_measuring(const Turn& turn, const std::string& failure) {
+    Json& result = results_[turn.result.value()];
+    const double seconds = seconds_since(turn.began.value());
+    result["measuring_seconds"] = seconds - result.at("seconds").get<double>();
+    if (failure.empty()) {
+      result["measurements"] = (turn.folder / "measurements").string();
+    } else {
+      result["not_measured"] = printable(failure);
+      measures_ = false;
+    }
+    tell(cat(name(turn), ": done in ", duration_text(seconds), '\n'));
+  }
+
+  /// Why a turn that is being measured will send nothing more; else empty.
+  std::string measuring_failure(const Turn& turn, const std::optional<std::string>& ending) const {
+    if (ending) return cat("its process ", ending->empty() ? "ended" : *ending);
+    const auto rehearsed = results_[turn.result.value()].at("seconds").get<double>();
+    const double limit = std::min(job_.timeout_seconds, kMeasuringTimeout + (3 * rehearsed));
+    return seconds_since(turn.heard) > limit ? "it made no progress for " + duration_text(limit)
+                                             : "";
+  }
+
   /// Returns whether the turn is over.
   bool follow(Turn& turn) {
     const std::optional<std::string> ending = supervisor_.ending(turn.process);
@@ -185,6 +217,11 @@ class Launcher {
       ++turn.events;
       turn.heard = Clock::now();
       Json event = parse_json(line);
+      if (turn.result) {
+        if (!event.contains("measured") && !event.contains("error")) continue;
+        end_measuring(turn, event.value("error", ""));
+        return true;
+      }
       if (event.contains("layout")) {
         if (layout_.empty()) adopt_layout(event);
         if (layout_.at(turn.stage) != turn.rank) return true;
@@ -203,9 +240,19 @@ class Launcher {
                       {"rank", turn.rank},
                       {"seconds", seconds_since(turn.began.value())}});
         results_.push_back(std::move(event));
+        if (turn.measures) {
+          turn.result = results_.size() - 1;
+          tell(cat(name(turn), ": measuring memory and time\n"));
+          continue;
+        }
         tell(cat(name(turn), ": done in ", duration_text(seconds_since(turn.began.value())), '\n'));
         return true;
       }
+    }
+    if (turn.result) {
+      const std::string failure = measuring_failure(turn, ending);
+      if (!failure.empty()) end_measuring(turn, failure);
+      return !failure.empty();
     }
     const std::string where = turn.phase.empty() ? "without loading preshape; the command must be "
                                                    "a Python trainer whose environment has it"
@@ -226,6 +273,8 @@ class Launcher {
   const Job& job_;
   fs::path workspace_;
   Supervisor& supervisor_;
+  /// Only the first pipeline is measured, and only until one of its stages cannot be.
+  bool measures_ = job_.measure;
   /// Ranks whose pipelines are to be rehearsed, and those of the pipelines that were.
   std::deque<int64_t> wanted_;
   std::set<int64_t> covered_;

@@ -22,6 +22,9 @@ struct Job {
   double timeout_seconds = 0;
   std::vector<int64_t> lengths;
   bool evaluate = false;
+  /// Whether rank 0's pipeline is measured for the estimate, and at which of `lengths`.
+  bool measure = false;
+  std::vector<int64_t> measured_lengths;
   /// Where the caches are filled, if not where the trainer keeps them.
   std::filesystem::path staging;
 };
@@ -31,6 +34,8 @@ bool has_rank_specific_graphs(const Json& result);
 
 /// Runs the trainer once for each stage, and returns what each run found, in order. The other side
 /// is preshape/_warm. Throws Error if a stage fails, and Interrupted.
+/// A stage that was to be measured has `measuring_seconds`, and either `measurements`, which names
+/// a file in the workspace, or `not_measured`, which says why there is none.
 std::vector<Json> rehearse(const Job& job, const std::filesystem::path& workspace,
                            Supervisor& supervisor);
 

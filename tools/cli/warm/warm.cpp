@@ -5,10 +5,12 @@
 #include <set>
 #include <sstream>
 
+#include "pp/estimate/growth.h"
 #include "shape_infer/support/error.h"
 #include "shape_infer/support/files.h"
 #include "shape_infer/support/text.h"
 #include "tools/cli/command.h"
+#include "tools/cli/estimate/estimate.h"
 #include "tools/cli/process.h"
 #include "tools/cli/table.h"
 #include "tools/cli/warm/file_view.h"
@@ -115,6 +117,9 @@ bool holds_compiled_code(const fs::path& folder) {
 
 int run(const Arguments& arguments) {
   Job job = read_job(arguments);
+  const std::optional<EstimateOptions> options = read_estimate_options(arguments);
+  job.measure = options.has_value();
+  job.measured_lengths = estimate::lengths_to_measure(job.lengths);
   const std::optional<fs::path> output = output_path(arguments, "--output");
   if (output && fs::is_other(*output)) throw Error("--output must be a plain file");
   const auto began = std::chrono::steady_clock::now();
@@ -131,9 +136,12 @@ int run(const Arguments& arguments) {
     throw;
   }
   if (output) write_bundle(job, results, *output);
+  const Json estimate =
+      options ? estimate_findings(results, *options, job.lengths, job.processes > 1) : Json();
   const double seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
   const Json findings = {{"stages", stage_findings(results)},
+                         {"estimate", estimate},
                          {"misses", miss_findings(job, results)},
                          {"diverted", diverted_findings(view.diverted())},
                          {"warnings", warnings(results, output && !holds_compiled_code(job.staging),
@@ -142,6 +150,8 @@ int run(const Arguments& arguments) {
                          {"bundle", output ? Json(output->string()) : Json()}};
   std::fputs((arguments.has("--json") ? pretty(findings) : findings_text(findings)).c_str(),
              stdout);
+  std::fflush(stdout);
+  if (options) check_fit(estimate, *options);
   return 0;
 }
 
@@ -158,11 +168,17 @@ const bool kAdded = add_command({
                 {"--jobs", "N", "Stages to rehearse side by side (default 1)"},
                 {"--nproc-per-node", "N", "Rehearse each of a host's N local ranks"},
                 {"--replicas", "N", "The most data-parallel replicas to rehearse (default: all)"},
+                {"--memory", "SIZE", "Fail unless each rank fits in this much, such as 80GiB"},
+                {"--bandwidth", "RATE", "Of a link between two stages, such as 25GB/s or 400Gb/s"},
+                {"--svg", "FILE", "Draw the estimated step as a timeline"},
+                {"--trace", "FILE", "Write the estimated step as a Perfetto trace"},
+                {"--no-estimate", "", "Do not estimate memory, step time and a better cut"},
                 {"--in-place", "", "Let the trainer change and delete existing files"},
                 {"--timeout", "SECONDS",
                  cat("Give up on a stage that makes no progress (default ", kDefaultTimeout, ')')},
                 {"--json", "", "Print the findings as JSON"}},
-    .examples = {"preshape warm --world-size 64 -- python train.py --config large.toml",
+    .examples = {"preshape warm --world-size 16 --memory 80GiB --svg step.svg -- python train.py",
+                 "preshape warm --world-size 64 -- python train.py --config large.toml",
                  "preshape warm --world-size 8 --lengths 128:2048 -o job.zip -- python train.py"},
     .run = run,
 });

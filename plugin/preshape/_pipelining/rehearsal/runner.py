@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -18,11 +18,12 @@ from ..._native import Error
 from ..._warm import setting
 from ..._warm.batches import Length
 from ..._warm.task import current
-from ..._warm.turn import Turn, announce, conclude, overrides_for
+from ..._warm.turn import Measure, Turn, announce, conclude, overrides_for
 from .. import flags, topology
 from ..host import ScheduleHost
 from ..step_runner import StepRunner
 from ..topology import Schedule, TorchStage
+from .measurements import Measurements
 from .single_stage import SingleStageExecutor
 
 
@@ -33,11 +34,16 @@ class RehearsalRunner(StepRunner):
     def step(
         self, schedule: Schedule, run: Any, arguments: dict[str, Any], told: bool | None
     ) -> NoReturn:
-        conclude(lambda: self._rehearse(schedule, _find_stage(schedule), arguments, told))
+        conclude(lambda: self._rehearse(schedule, _find_stage(schedule), run.func, arguments, told))
 
     def _rehearse(
-        self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any], told: bool | None
-    ) -> dict[str, Any]:
+        self,
+        schedule: Schedule,
+        stage: TorchStage,
+        run: Callable[..., Any],
+        arguments: dict[str, Any],
+        told: bool | None,
+    ) -> tuple[dict[str, Any], Measure]:
         task, device = current(), torch.device(stage.device)
         turn = Turn(self._settings.cache_dir, device)
         lengths = self._lengths(schedule, stage, arguments) if task.lengths else []
@@ -51,6 +57,7 @@ class RehearsalRunner(StepRunner):
         collectives, first = turn.start_running(), schedule._has_backward
         # A job that evaluates first goes on to train.
         both = task.evaluate if first else schedule._loss_fn is not None
+        measurements = Measurements(host, pipeline.machine, run)
         for training in [first, not first][: 1 + both]:
             with _in_mode(schedule, stage, training):
                 for length in [None, *task.lengths]:
@@ -62,11 +69,15 @@ class RehearsalRunner(StepRunner):
                     executor = SingleStageExecutor(pipeline, host, step, name, collectives)
                     executor.run()
                     flags.mark(schedule, True)
+                    # The estimate is of training, if the job trains.
+                    is_estimated = training or not (first or both)
+                    if task.measure and is_estimated and length in (None, *task.measured_lengths):
+                        measurements.add(length or _one(lengths), given, executor)
                     if training == first:
                         findings = executor.findings()
         others = [each for each in setting.schedules if each is not schedule]
         names = sorted(type(each).__name__ for each in others)
-        return findings | turn.findings() | {"other_schedules": names}
+        return findings | turn.findings() | {"other_schedules": names}, measurements.take
 
     def _lengths(
         self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any]
@@ -132,6 +143,12 @@ def _in_mode(schedule: Schedule, stage: TorchStage, training: bool) -> Iterator[
     stage.submod.train(training)
     with torch.inference_mode(False), torch.set_grad_enabled(training):
         yield
+
+
+def _one(lengths: list[Length]) -> int | None:
+    """The length of the first batch, if it is known and all its microbatches have it."""
+    found = {each.shape[each.dimension] for each in lengths}
+    return found.pop() if len(found) == 1 else None
 
 
 def _at_length(arguments: dict[str, Any], lengths: list[Length], length: int) -> dict[str, Any]:

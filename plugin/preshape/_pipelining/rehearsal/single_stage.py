@@ -19,6 +19,7 @@ from ..._warm.fake_group import Collectives
 from ..._warm.task import current
 from ..host import ScheduleHost
 from ..stage_patches import StagePatches
+from .stub_transfers import Received
 
 
 class SingleStageExecutor(Executor):
@@ -37,6 +38,8 @@ class SingleStageExecutor(Executor):
         super().__init__(pipeline, host, step)
         self.name, self.collectives = name, collectives
         (self._stage,) = host.torch_stages
+        # By microbatch, once the step has run.
+        self.received: dict[int, Received] = {}
         self._layouts, self._has_forecast = (
             self.layouts(self._stage.stage_index),
             self._stage.is_last,
@@ -56,7 +59,8 @@ class SingleStageExecutor(Executor):
             if not stage.is_first:
                 notes, received = task.take_over(f"{self.name}.outputs")
                 call("stub_receive", handle, notes)
-            StagePatches(stage, self.host, self.transfers(), self.machine).install(patches)
+            self._patches = StagePatches(stage, self.host, self.transfers(), self.machine)
+            self._patches.install(patches)
             sent = self._microbatches(received)
             self.finish()
         self._hand_forecast_on(over=True)
@@ -130,6 +134,8 @@ class SingleStageExecutor(Executor):
             stage.set_local_fwd_input(tuple(tensors), microbatch)
         with self.collectives.watching():
             result = stage.forward_one_chunk(microbatch, given.args, given.kwargs)
+        if not stage.is_first:
+            self.received[microbatch] = received, self._patches.input_structure
         if stage.is_last:
             stage.output_chunks.clear()
             loss = self.step.loss(microbatch)

@@ -1,4 +1,4 @@
-#include "tools/cli/time/timeline.h"
+#include "tools/cli/timeline.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,6 +6,7 @@
 
 #include "shape_infer/support/json.h"
 #include "shape_infer/support/text.h"
+#include "tools/cli/table.h"
 
 namespace preshape::cli {
 namespace {
@@ -20,9 +21,11 @@ constexpr double kLetter = 7;
 /// Okabe and Ito's palette, which stays distinct for colour-blind readers.
 std::string colour(const std::string& phase) {
   static const std::map<std::string, std::string> colours = {
-      {"probe", "#d55e00"},     {"capture", "#e69f00"}, {"cache", "#f0e442"},
-      {"agreement", "#cc79a7"}, {"connect", "#56b4e9"}, {"prime", "#009e73"},
-      {"waiting", "#e1e4e8"},   {"compute", "#0072b2"}};
+      {"probe", "#d55e00"},     {"capture", "#e69f00"},          {"cache", "#f0e442"},
+      {"agreement", "#cc79a7"}, {"connect", "#56b4e9"},          {"prime", "#009e73"},
+      {"waiting", "#e1e4e8"},   {"compute", "#0072b2"},          {"forward", "#56b4e9"},
+      {"backward", "#0072b2"},  {"weight gradients", "#009e73"}, {"other", "#e69f00"},
+      {"optimizer", "#cc79a7"}};
   return colours.contains(phase) ? colours.at(phase) : "#555555";
 }
 
@@ -45,15 +48,16 @@ std::string box(double x, double y, double width, double height, std::string_vie
              "' height='", fixed(height, 1), "' fill='", fill, "'/>\n");
 }
 
-std::string row(const Run& run, const StepRecord& step, double y, double scale) {
-  std::string svg = label(kLeft - 8, y + 13, cat("rank ", step.rank), "text-anchor='end'");
-  for (const Span& span : phases_of(run, step)) {
+std::string row_svg(const Timeline::Row& row, double y, double scale) {
+  std::string svg = label(kLeft - 8, y + 13, cat("rank ", row.rank), "text-anchor='end'");
+  for (const auto& [span, name] : row.bars) {
     const double x = kLeft + (span.start * scale);
     const double width = span.seconds * scale;
     svg += box(x, y, width, kRow - 4, colour(span.phase));
-    if (width < (kLetter * static_cast<double>(span.phase.size())) + 10) continue;
-    const bool dark = span.phase == "compute" || span.phase == "probe" || span.phase == "prime";
-    svg += label(x + 5, y + 13, span.phase, dark ? "fill='#ffffff'" : "");
+    if (width < (kLetter * static_cast<double>(name.size())) + 10) continue;
+    const bool dark = span.phase == "compute" || span.phase == "probe" || span.phase == "prime" ||
+                      span.phase == "backward" || span.phase == "weight gradients";
+    svg += label(x + 5, y + 13, name, dark ? "fill='#ffffff'" : "");
   }
   return svg;
 }
@@ -87,59 +91,53 @@ std::string legend(double y, const std::vector<std::string>& phases) {
 
 }  // namespace
 
-std::string perfetto_trace(const Comparison& comparison) {
+std::string perfetto_trace(const Timeline& timeline) {
   Json events = Json::array();
   int64_t process = 0;
-  for (const Series& series : comparison) {
-    if (series.runs.empty()) continue;
+  for (const Timeline::Panel& panel : timeline.panels) {
     ++process;
-    const Run& run = series.typical();
     const auto add = [&](const char* kind, const std::string& name, int64_t rank) -> Json& {
       // Perfetto wants thread ids that are not 0 and that no two processes share.
       return events.emplace_back(Json{
           {"ph", kind}, {"name", name}, {"pid", process}, {"tid", (process * 1'000'000) + rank}});
     };
-    add("M", "process_name", 0)["args"]["name"] = series.title;
-    for (const StepRecord& step : run.first) {
-      add("M", "thread_name", step.rank)["args"]["name"] = cat("rank ", step.rank);
-      for (const Span& span : phases_of(run, step)) {
+    add("M", "process_name", 0)["args"]["name"] = panel.title;
+    for (const Timeline::Row& row : panel.rows) {
+      add("M", "thread_name", row.rank)["args"]["name"] = cat("rank ", row.rank);
+      for (const auto& [span, name] : row.bars) {
         const int64_t start = std::llround(span.start * 1e6);
         const int64_t end = std::llround((span.start + span.seconds) * 1e6);
-        add("X", span.phase, step.rank).update({{"ts", start}, {"dur", end - start}});
+        add("X", name, row.rank).update({{"ts", start}, {"dur", end - start}});
       }
     }
   }
   return one_line({{"displayTimeUnit", "ms"}, {"traceEvents", std::move(events)}}) + '\n';
 }
 
-std::string svg_timeline(const Comparison& comparison) {
+std::string svg_timeline(const Timeline& timeline) {
   double longest = 1e-6;
-  for (const Series& series : comparison) {
-    if (series.runs.empty()) continue;
-    longest = std::max(longest, series.typical().first_seconds);
-  }
+  for (const Timeline::Panel& panel : timeline.panels) longest = std::max(longest, panel.seconds);
   std::string body;
   double y = 8;
-  for (const Series& series : comparison) {
-    if (series.runs.empty()) continue;
-    const Run& run = series.typical();
+  for (const Timeline::Panel& panel : timeline.panels) {
     body += label(kMargin, y + 22,
-                  cat(series.title, ": first step in ", duration_text(run.first_seconds)),
+                  cat(panel.title, ": ", timeline.subject, " in ", duration_text(panel.seconds)),
                   "font-size='14' font-weight='bold'");
     y += 32;
-    for (const StepRecord& step : run.first) {
-      body += row(run, step, y, kPlotWidth / longest);
+    for (const Timeline::Row& row : panel.rows) {
+      body += row_svg(row, y, kPlotWidth / longest);
       y += kRow;
     }
   }
-  body += axis(y + 6, longest) + legend(y + 52, phase_names(comparison));
+  body += axis(y + 6, longest) + legend(y + 52, timeline.phases);
   const std::string width = fixed(kWidth, 0);
   const std::string height = fixed(y + 68, 0);
   return cat("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", height,
              "' viewBox='0 0 ", width, ' ', height,
              "' font-family='sans-serif' font-size='12' fill='#1f2328'>\n"
-             "<title>The first training step of each rank, by phase</title>\n",
-             box(0, 0, kWidth, y + 68, "#ffffff"), body, "</svg>\n");
+             "<title>",
+             escaped(timeline.title), "</title>\n", box(0, 0, kWidth, y + 68, "#ffffff"), body,
+             "</svg>\n");
 }
 
 }  // namespace preshape::cli

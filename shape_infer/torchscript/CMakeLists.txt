@@ -11,6 +11,7 @@ set_source_files_properties(builder.cpp PROPERTIES
 # The command again, with this reader. Loading LibTorch takes longer than planning a large model,
 # so the plain command goes without it.
 add_executable(preshape-torchscript command.cpp $<TARGET_OBJECTS:preshape>)
-target_link_libraries(preshape-torchscript PRIVATE preshape_torchscript preshape_protocol)
+target_link_libraries(preshape-torchscript PRIVATE preshape_torchscript preshape_estimate
+  preshape_protocol)
 set_target_properties(preshape-torchscript PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS preshape-torchscript DESTINATION bin)

@@ -198,7 +198,7 @@ TEST_P(EverySchedule, OnRequestEachStageIsPrimedOnceForEachKindOfShape) {
   EXPECT_EQ(primings({7, 1, 21, 1}), 2 * stages());
 }
 
-TEST_F(StepMachineTest, AStageThatFailsOnAStaleForecastIsPrimedOnWhatWasReallyReturned) {
+TEST_F(StepMachineTest, AStageThatFailsOnAStaleForecastIsNotRunAgain) {
   const Settings settings = fresh();
   for (const int64_t added : {1, 2}) {
     Job job("1F1B", 2, settings, 0, std::nullopt, true);
@@ -206,7 +206,7 @@ TEST_F(StepMachineTest, AStageThatFailsOnAStaleForecastIsPrimedOnWhatWasReallyRe
     job.model.accepts = [=](int64_t stage, int64_t length) {
       return length == 5 + (stage * added);
     };
-    EXPECT_EQ(std::ranges::count(job.run(steps({5})).primed, 1), added);
+    EXPECT_EQ(std::ranges::count(job.run(steps({5})).primed, 1), 1);
   }
 }
 

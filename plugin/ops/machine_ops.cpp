@@ -71,7 +71,8 @@ Step parse_step(const std::string& text) {
             .captured = json.at("captured").get<bool>(),
             .stock_probes = json.at("stock_probes").get<bool>(),
             .told_probe = json.at("told_probe").get<std::optional<bool>>(),
-            .prime_obstacle = json.at("prime_obstacle").get<std::string>()};
+            .prime_obstacle = json.at("prime_obstacle").get<std::string>(),
+            .obstacle = json.at("obstacle").get<std::string>()};
   for (const Json& each : json.at("stages")) {
     StageStep& stage = step.stages.emplace_back(
         StageStep{.index = each.at("index").get<int64_t>(),

@@ -95,6 +95,10 @@ struct Step {
   std::optional<bool> told_probe;
   /// Why the host could not undo a priming run on this rank. No stage of the job is then primed.
   std::string prime_obstacle;
+  /// For Setup::late_inputs: why the host should not move this step's tensors. A steady step has no
+  /// vote, so the first stage's rank decides: if it has an obstacle, all ranks leave the step to
+  /// the trainer. The step is then over once Goal::kReady is reached, and carries() is false.
+  std::string obstacle;
 };
 
 namespace action {

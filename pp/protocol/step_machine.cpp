@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "shape_infer/support/log.h"
 #include "shape_infer/support/text.h"
 
 namespace preshape {
@@ -104,6 +105,7 @@ void StepMachine::begin(const Step& step) {
   }
   reporter_.begin_step();
   carries_ = mode() == StepMode::kPlanned;
+  obstacle_ = printable(step.obstacle);
   if (!context_.config.forecasts()) {
     phase_ = Phase::kConnect;
     return;
@@ -245,6 +247,17 @@ std::optional<Action> StepMachine::hint() {
   return std::nullopt;
 }
 
+void StepMachine::refuse_step() {
+  // This drops the refusals of earlier steps that have come round a looped schedule.
+  for (auto& [index, local] : stages_) {
+    if (local.upstream) local.upstream->listen(step_name_);
+  }
+  if (context_.config.strict) throw Refusal(cat(obstacle_, " (PRESHAPE_STRICT is set)"));
+  if (carries_ && std::exchange(told_obstacle_, obstacle_) != obstacle_)
+    log::warn(cat(obstacle_, "; such steps run without preshape"));
+  throw Refusal(obstacle_);
+}
+
 std::optional<Action> StepMachine::start() {
   const bool shadow = mode() == StepMode::kShadow;
   if (phase_ == Phase::kDecidePriming) {
@@ -254,8 +267,10 @@ std::optional<Action> StepMachine::start() {
     phase_ = Phase::kForecast;
   }
   if (phase_ == Phase::kForecast) {
-    // The forecast for a rank's first stage says whether this step compiles.
-    if (auto action = pass_forecasts_on(context_.config.compiles ? 1 : 0)) return action;
+    if (leads() && !obstacle_.empty()) refuse_step();
+    // The forecast for a rank's first stage says whether this step compiles, or is refused.
+    const bool awaits_first = context_.config.compiles || setup_.late_inputs;
+    if (auto action = pass_forecasts_on(awaits_first ? 1 : 0)) return action;
     const auto compiles = [](const auto& item) {
       return item.second.forecast && item.second.dims.compiles();
     };
@@ -349,7 +364,13 @@ std::optional<Action> StepMachine::decide(Goal goal, const Hop& hop) {
 
 std::optional<Action> StepMachine::next(Goal goal, const Hop& hop) {
   reporter_.close_span();
-  std::optional<Action> action = stopping_on_error([&] { return decide(goal, hop); });
+  std::optional<Action> action;
+  try {
+    action = stopping_on_error([&] { return decide(goal, hop); });
+  } catch (const Refusal&) {
+    if (!setup_.late_inputs || goal != Goal::kReady || !carries_ || context_.config.strict) throw;
+    carries_ = false;
+  }
   // Waiting for a neighbour's forward, in priming or in the schedule, belongs to no span.
   const bool idles = (phase_ == Phase::kPrime || phase_ == Phase::kRun) && action &&
                      std::holds_alternative<action::Wait>(*action);

@@ -144,6 +144,7 @@ class StepMachine {
   auto stopping_on_error(const Work& work);
   std::optional<Action> decide(Goal goal, const Hop& hop);
   std::optional<Action> join();
+  void refuse_step();
   std::optional<Action> pass_guess_on(Local& local);
   std::optional<Action> forecast(Local& local);
   std::optional<Action> pass_forecasts_on(size_t awaited);
@@ -179,6 +180,9 @@ class StepMachine {
   Phase phase_ = Phase::kIdle;
   std::string step_name_;
   bool carries_ = false;
+  /// Step::obstacle, and the last one that the user was told of.
+  std::string obstacle_;
+  std::string told_obstacle_;
   std::optional<Round> round_;
   std::optional<Waiting> waiting_;
 };

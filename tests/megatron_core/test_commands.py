@@ -29,7 +29,6 @@ def execute(folder, *command, **variables):
 def test_preshape_time_compares_the_example_with_stock(tmp_path):
     command = [PRESHAPE, "time", "--runs", "1", "--json", "--", *JOB, "--chunks", "2"]
     found = json.loads(execute(tmp_path, *command, TORCHDYNAMO_DISABLE=1).stdout)
-    Path("/tmp/megatron/time.json").write_text(json.dumps(found))
     settings = [found[name] for name in ("off", "cold", "warm")]
     assert [each["cache"] for each in settings] == ["none", "miss", "hit"]
     assert [each["ranks"][0]["mode"] for each in settings] == ["stock", "planned", "planned"]
@@ -56,4 +55,3 @@ def test_a_job_that_starts_from_a_bundle_never_misses_the_compile_cache(tmp_path
     for rank in range(2):
         steps = (tmp_path / f"report/rank{rank}.jsonl").read_text().splitlines()
         assert [json.loads(step)["compiles"] for step in steps[1:]] == [0, 0]
-    print(counts)

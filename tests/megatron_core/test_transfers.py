@@ -148,7 +148,7 @@ def unusual_jobs():
 def test_unusual_jobs_cost_headers_at_most():
     outcomes = run(2, unusual_jobs)
     runs = values(outcomes)[0]
-    assert "preshape: warning" not in logs(outcomes)
+    assert "[warning] preshape" not in logs(outcomes)
     assert [each.calls["shapes"] for each in runs.values()] == [0] * len(runs)
     assert runs["sizes_from_values"].total("corrections", step=-1) == 0
     assert runs["halving"].total("headers", step=-1) == runs["halving"].total("corrections") == 0

@@ -91,6 +91,7 @@ class Step:
     stock_probes: bool = False
     told_probe: bool | None = None
     prime_obstacle: str = ""
+    obstacle: str = ""
     declared: dict[int, list[TensorType] | None] = field(default_factory=dict)
     stock_outputs: dict[int, list[TensorType] | None] = field(default_factory=dict)
     # The user's `prime_inputs`.

@@ -73,6 +73,7 @@ def _facts(host: Host, step: Step, histories: list[CompileHistory]) -> dict[str,
         "stock_probes": step.stock_probes,
         "told_probe": step.told_probe,
         "prime_obstacle": step.prime_obstacle,
+        "obstacle": step.obstacle,
         "stages": [_stage_facts(*pair, step) for pair in zip(host.stages, histories, strict=True)],
     }
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron.core import package_info
 from megatron.core.pipeline_parallel import p2p_communication, schedules
 from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+from torch import nn
 
 from .. import _trainers
 from .._core.late.step_runner import LateRunner
@@ -70,7 +71,7 @@ def _hosted(schedule: Callable[..., Any], interleaved: bool) -> Callable[..., An
 
 def _step(schedule: Callable[..., Any], arguments: dict[str, Any], interleaved: bool) -> Any:
     overrides, given = _trainers.overrides, arguments.get("p2p_communicator")
-    if overrides is None or not arguments.get("num_microbatches") or not arguments.get("model"):
+    if overrides is None or not arguments.get("num_microbatches") or "model" not in arguments:
         return schedule(**arguments)
     is_known = given is None or isinstance(given, P2PCommunicator)
     host = MegatronHost(schedule, arguments, interleaved) if is_known else None
@@ -98,6 +99,8 @@ def _obstacle(host: MegatronHost) -> str:
     for owner, name, original in _originals:
         if vars(owner).get(name) is not original or name in vars(communicator):
             return f"Megatron's {name} has been replaced"
+    if not all(isinstance(model, nn.Module) for model in host.models):
+        return "the model is not a torch.nn.Module"
     if host.arguments.get("adjust_tensor_shapes_fn") is not None:
         return "adjust_tensor_shapes_fn may change what Megatron sends"
     batches_both = host.interleaved and host.training and config.batch_p2p_comm

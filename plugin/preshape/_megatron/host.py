@@ -54,8 +54,10 @@ class MegatronHost:
         self.training = not arguments.get("forward_only")
         self.microbatches: int = arguments["num_microbatches"]
         model, data = arguments["model"], arguments.get("data_iterator")
-        modules = model if isinstance(model, list) else [model]
-        self.config = get_model_config(modules[0])
+        self.models: list[Any] = model if isinstance(model, list) else [model]
+        self.config = get_model_config(self.models[0])
+        # Any other model is an obstacle, on which the ranks must still be able to agree.
+        modules = [each if isinstance(each, nn.Module) else nn.Module() for each in self.models]
         self.iterators: list[Any] = data if isinstance(data, list) else [data]
         self.communicator = arguments.get("p2p_communicator") or P2PCommunicator(
             parallel_state.get_pipeline_model_parallel_group(), self.config
@@ -89,7 +91,7 @@ class MegatronHost:
         return False
 
     def probing(self) -> AbstractContextManager[None]:
-        return state.restoring(self.config, self._modules())
+        return state.restoring(self.config, self._modules(), self.training)
 
     def probe_callbacks(self) -> list[Callable[[], None]]:
         return []
@@ -137,13 +139,22 @@ class MegatronHost:
         self, stage: Stage, received: torch.Tensor | None, iterator: Any, loss: bool
     ) -> Any:
         partly = self.config.num_microbatches_with_partial_activation_checkpoints
-        return _forward_step(
-            *(self.arguments["forward_step_func"], iterator, stage.module, self.microbatches),
+        outputs = []
+
+        def step(*args: Any) -> Any:
+            output, function = self.arguments["forward_step_func"](*args)
+            outputs.append(output)
+            # Megatron needs a tensor, and only a loss function would make one of any output.
+            return output if loss else torch.empty(0, device=stage.device), function
+
+        result, _ = _forward_step(
+            *(step, iterator, stage.module, self.microbatches),
             *(received, [], self.config, self.config.context_parallel_size),
             collect_non_loss_data=self.arguments.get("collect_non_loss_data", False),
             checkpoint_activations_microbatch=None if partly is None else partly <= 0,
             is_last_stage=loss,
-        )[0]
+        )
+        return result if loss else outputs.pop()
 
     def boundary_settings(self) -> dict[str, Any]:
         sizes = ("hidden_size", "tensor_model_parallel_size", "context_parallel_size")
@@ -155,14 +166,18 @@ class MegatronHost:
         return next((each for each in found if each is not None), None)
 
     def replica_groups(self) -> list[dist.ProcessGroup]:
+        # A data-parallel replica may evaluate by itself, unless it shares experts with others.
+        joint = self.training or getattr(self.config, "num_moe_experts", None)
         if (groups := self.arguments.get("pg_collection")) is None:
             data = parallel_state.get_data_parallel_group(with_context_parallel=True)
-            return [parallel_state.get_tensor_model_parallel_group(), data]
-        found = (getattr(groups, name, None) for name in ("tp", "cp", "dp", "dp_cp", "ep"))
+            others = data if joint else parallel_state.get_context_parallel_group()
+            return [parallel_state.get_tensor_model_parallel_group(), others]
+        names = ("tp", "cp", "dp", "dp_cp", "ep") if joint else ("tp", "cp")
+        found = (getattr(groups, name, None) for name in names)
         return [group for group in found if group is not None]
 
     def prime_obstacle(self, now: bool) -> str:
-        return state.obstacle(self.config, self._modules(), now)
+        return state.obstacle(self.config, self._modules(), now, self.training)
 
     def _modules(self) -> list[nn.Module]:
         return [module for stage in self.stages for module in modules_of(stage.module)]

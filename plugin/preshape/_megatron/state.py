@@ -28,7 +28,7 @@ _UNRESTORED = {
 }
 
 
-def obstacle(config: Any, modules: Sequence[nn.Module], now: bool) -> str:
+def obstacle(config: Any, modules: Sequence[nn.Module], now: bool, training: bool) -> str:
     """Why `restoring` would not undo a run: in this step if `now`, and else in any."""
     for state, names in _UNRESTORED.items():
         for name in names.split():
@@ -37,20 +37,22 @@ def obstacle(config: Any, modules: Sequence[nn.Module], now: bool) -> str:
     if getattr(config, "gtp_weight_remat_size", 1) > 1 or parallel.sharded_parameters([*modules]):
         return "the weights are gathered for each forward, which preshape cannot undo"
     for module in modules:
-        if hasattr(type(module), "no_sync") and type(module) is not core.DistributedDataParallel:
+        if hasattr(type(module), "no_sync") and not isinstance(
+            module, core.DistributedDataParallel
+        ):
             return f"preshape cannot put back the state of {type(module).__name__}"
         if now and vars(module).get("remove_forward_pre_hook_handles"):
             return "overlap_param_gather is gathering the weights in this step's forward"
     if not all(isinstance(state, torch.Tensor) for state in _random_states().values()):
         return "the RNG tracker holds generators for CUDA graphs, which preshape cannot put back"
     # A copy of the gradients would take as much memory as they do.
-    if now and any(gradient.any() for gradient in _gradient_buffers(modules)):
+    if now and training and any(gradient.any() for gradient in _gradient_buffers(modules)):
         return "the gradient buffers are not zero at the start of the step"
     return ""
 
 
 @contextmanager
-def restoring(config: Any, modules: Sequence[nn.Module]) -> Iterator[None]:
+def restoring(config: Any, modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
     """Nothing in the block is reduced, timed or logged, and its changes are undone afterwards."""
     with Patches() as patches:
         patches.set(config, "timers", None)
@@ -65,7 +67,7 @@ def restoring(config: Any, modules: Sequence[nn.Module]) -> Iterator[None]:
         if states := _random_states():
             patches.set(core.tensor_parallel.get_cuda_rng_tracker(), "states_", states)
         for module in modules:
-            if type(module) is core.DistributedDataParallel:
+            if isinstance(module, core.DistributedDataParallel):
                 for group in module.bucket_groups + module.expert_parallel_bucket_groups:
                     patches.set(group, "is_last_microbatch", False)
             for owner in (module, *filter(torch.is_tensor, module._parameters.values())):
@@ -74,7 +76,8 @@ def restoring(config: Any, modules: Sequence[nn.Module]) -> Iterator[None]:
         try:
             yield
         finally:
-            for gradient in _gradient_buffers(modules):
+            # In a forward-only step they may hold the last gradients, or have no memory at all.
+            for gradient in _gradient_buffers(modules) if training else ():
                 gradient.zero_()
 
 

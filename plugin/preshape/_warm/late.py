@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 from .. import _compile_keys
 from .._core import actions
-from .._core.late.batches import Replay
+from .._core.late.batches import Replay, is_iterator
 from .._core.late.executor import LateExecutor, backward_on_zeros
 from .._core.late.first_inputs import FirstInputs, watching
 from .._core.late.host import LateHost
@@ -44,7 +43,7 @@ def _rehearse(
     setup = Setup(overrides_for(overrides), rehearsed_stage=stage.index, late_inputs=True)
     pipeline = Pipeline(host, setup)
     pipeline.machine.join()
-    replay = Replay(source, stage.device) if isinstance(source, Iterator) else None
+    replay = Replay(source, stage.device) if is_iterator(source) else None
     if task.lengths and stage.index == 0 and source is not None and replay is None:
         raise Error(f"preshape: --lengths needs an iterator, but got a {type(source).__name__}")
     collectives = turn.start_running()

@@ -13,6 +13,11 @@ import torch
 from ..._native import call
 
 
+def is_iterator(value: Any) -> bool:
+    """Unlike collections.abc, this asks for no `__iter__`, which Megatron-LM's iterator lacks."""
+    return hasattr(type(value), "__next__")
+
+
 class Replay:
     """Stands in for the trainer's iterator, and yields the same batches in the same order."""
 
@@ -45,13 +50,15 @@ class Replay:
             return next(self._iterator)
         batch, before, after = self._kept.popleft()
         # Priming has put the generators back, so the draws that made this batch must be skipped.
-        if not _same(before, after):
-            if _same(before, self._random_states()):
-                torch.set_rng_state(after[0])
-                for state in after[1:]:
-                    torch.get_device_module(self._device).set_rng_state(state, self._device)
-            else:
+        for number, now in enumerate(self._random_states()):
+            if torch.equal(before[number], after[number]):
+                continue
+            if not torch.equal(before[number], now):
                 call("warn", "priming has changed the order of a data iterator's random draws")
+            elif number == 0:
+                torch.set_rng_state(after[0])
+            else:
+                torch.get_device_module(self._device).set_rng_state(after[1], self._device)
         return batch
 
     def __getattr__(self, name: str) -> Any:
@@ -66,7 +73,3 @@ class Replay:
             return [torch.get_rng_state()]
         module = torch.get_device_module(self._device)
         return [torch.get_rng_state(), module.get_rng_state(self._device)]
-
-
-def _same(left: list[torch.Tensor], right: list[torch.Tensor]) -> bool:
-    return all(map(torch.equal, left, right))

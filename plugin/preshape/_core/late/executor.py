@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from ..priming.replicas import Replicas
 from ..priming.run import differentiable, forked_random_state
 from ..priming.values import TensorValues
 from ..recorder import is_capturing
-from .batches import Replay
+from .batches import Replay, is_iterator
 from .first_inputs import watching
 from .host import LateHost
 
@@ -40,11 +40,14 @@ _TENSORS_ONLY = PeerOps({}, {})
 class LateExecutor(Executor):
     host: LateHost
 
-    def __init__(self, pipeline: Pipeline, host: LateHost, may_prime: bool) -> None:
+    def __init__(
+        self, pipeline: Pipeline, host: LateHost, may_prime: bool, obstacle: str = ""
+    ) -> None:
         """`may_prime` is true in the first step of each mode under PRESHAPE_PRIME=1."""
         given = {stage.index: [_NO_ARGUMENTS] * host.microbatches for stage in host.stages}
         step = Step(host.training, given, captured=is_capturing(host.stages[0].device))
-        step.prime_obstacle = _obstacle(host) if may_prime else ""
+        step.prime_obstacle = _obstacle(host) if may_prime else "only a first step is primed"
+        step.obstacle = obstacle
         super().__init__(pipeline, host, step)
         self._may_prime, ranks = may_prime, pipeline.stage_ranks
         # By the id of the trainer's iterator, which stages may share.
@@ -61,7 +64,7 @@ class LateExecutor(Executor):
         return [replays[id(each)].remaining() if id(each) in replays else each for each in given]
 
     def read_ahead(self, iterator: Any) -> Any:
-        if not isinstance(iterator, Iterator):
+        if not is_iterator(iterator):
             return iterator
         replay = Replay(iterator, self.host.stages[0].device)
         return self.replays.setdefault(id(iterator), replay).ahead()
@@ -89,7 +92,7 @@ class LateExecutor(Executor):
 
 def _obstacle(host: LateHost) -> str:
     for iterator in host.iterators:
-        if iterator is not None and not isinstance(iterator, Iterator):
+        if iterator is not None and not is_iterator(iterator):
             return f"the data comes from a {type(iterator).__name__}, which is not an iterator"
     # The other ranks of a tensor-parallel group often get the batch from its first.
     reads = host.stages[0].index == 0 and host.replica_groups()[0].rank() == 0

@@ -35,6 +35,7 @@ class LateRunner:
         has_peers = host.group.size() > 1 and dist.get_backend(host.group) != "fake"
         # None until the ranks have joined.
         self._mode: StepMode | None = None
+        self._unjoined_mode: StepMode = "shadow" if settings.activation == "shadow" else "planned"
         if settings.activation == "measure" or not has_peers:
             self._mode = "stock"
         # The times of the first two training steps, and of the first two that only run forward.
@@ -51,11 +52,9 @@ class LateRunner:
         may_prime = self._settings.forces_priming and not seconds
         with host.timing(recorder) if recorder.folder and recorder.steps == 1 else nullcontext():
             if (host.exchanges_shapes or may_prime) and self._join(host, obstacle):
-                result = self._run_with_machine(host, may_prime, began)
+                result = self._run_with_machine(host, may_prime, obstacle, began)
             else:
-                result = host.run(host.iterators)
-                if recorder.folder:
-                    recorder.end_step(None, self._idle_mode(obstacle))
+                result = self._run_without(host, self._mode or self._unjoined_mode)
         _bundle.report_use()
         if len(seconds) < 2:
             seconds.append(time.perf_counter() - began)
@@ -65,11 +64,11 @@ class LateRunner:
                 call("advise_priming", json.dumps(self.overrides), *seconds, host.group.size(), why)
         return result
 
-    def _idle_mode(self, obstacle: str) -> StepMode:
-        """How to report a step in which the machine took no part."""
-        if self._mode is None:
-            return "shadow" if self._settings.activation == "shadow" else "planned"
-        return "fallback" if obstacle and self._mode != "stock" else self._mode
+    def _run_without(self, host: LateHost, mode: StepMode) -> Any:
+        result = host.run(host.iterators)
+        if self._recorder.folder:
+            self._recorder.end_step(None, mode)
+        return result
 
     def _join(self, host: LateHost, obstacle: str) -> bool:
         """Returns whether the machine takes part in this step."""
@@ -82,25 +81,26 @@ class LateRunner:
         if self._mode is None:
             with self._recorder.span("agreement"):
                 self._attempt(join)
-        elif obstacle and self._mode in _FORECASTS:
-            _trainers.leave_alone(obstacle)
-        return self._mode in _FORECASTS and not obstacle
+        return self._mode in _FORECASTS
 
-    def _attempt(self, work: Callable[[], Any]) -> None:
+    def _attempt(self, work: Callable[[], Any]) -> Any:
         try:
-            if self._mode != "stock":
-                work()
+            return None if self._mode == "stock" else work()
         except Error as error:
             if self._settings.activation != "shadow":
                 raise
             self._mode = "stock"
             _trainers.leave_alone(str(error).removeprefix("preshape: "))
+            return None
 
-    def _run_with_machine(self, host: LateHost, may_prime: bool, began: float) -> Any:
+    def _run_with_machine(
+        self, host: LateHost, may_prime: bool, obstacle: str, began: float
+    ) -> Any:
         assert self._pipeline is not None
         recorder, shadow = self._recorder, self._attempt if self._mode == "shadow" else None
-        with LateExecutor(self._pipeline, host, may_prime) as executor:
-            self._attempt(executor.begin)
+        with LateExecutor(self._pipeline, host, may_prime, obstacle) as executor:
+            if not self._attempt(executor.begin) and not shadow:
+                return self._run_without(host, "fallback")
             takes_over = host.exchanges_shapes and self._mode != "stock"
             with host.taking_over(executor, recorder, shadow) if takes_over else nullcontext():
                 recorder.own_seconds += time.perf_counter() - began

@@ -30,10 +30,14 @@ def install(device: str = "cpu") -> None:
     """For good, so only in a rank's own process."""
     import_megatron()
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
     # Without TransformerEngine, old releases leave this name undefined.
     vars(moe_utils).setdefault("te_general_gemm", None)
+    # It converts only CUDA tensors to the arrays that its all-to-all takes as sizes.
+    token_dispatcher.maybe_move_tensor_to_cpu = lambda tensor, as_numpy=False, **_: (
+        tensor.cpu().numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+    )
 
     def redirected(factory: Any) -> Any:
         @wraps(factory)

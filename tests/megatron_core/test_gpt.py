@@ -21,7 +21,7 @@ CASES = {
     "4 stages": (FOUR, Job(config=RECOMPUTE)),
     "4 stages, experts": (FOUR, Job(config=EXPERTS, microbatches=2)),
     "4 stages, interleaved": (FOUR, Job(2, 8)),
-    "4 stages, interleaved in one round": (FOUR, Job(2, config={"batch_p2p_comm": False})),
+    "4 stages, interleaved, unbatched": (FOUR, Job(2, 8, config={"batch_p2p_comm": False})),
     "4 stages, overlap, experts": (FOUR, Job(2, 8, config=OVERLAP | EXPERTS)),
     "2 stages by 2 tensor": (BY_TENSOR, Job()),
     "2 stages by 2 tensor, overlap": (BY_TENSOR, Job(3, config=OVERLAP)),

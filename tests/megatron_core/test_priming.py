@@ -132,14 +132,15 @@ def awkward_jobs():
 def test_what_cannot_be_undone_is_not_primed_and_the_line_says_why():
     outcomes = run(2, awkward_jobs)
     unprimed = dict.fromkeys(["quantized", "accumulated", "no_iterator", "loader"], 0)
-    first, second = values(outcomes)
-    assert first == unprimed | {"random_batches": 1, "wrong_guess": 1, "failing": 1}
-    assert second == unprimed | {"random_batches": 1, "wrong_guess": 2, "failing": 1}
+    # The user has vouched for one extra call, so one that fails is not repeated.
+    once = dict.fromkeys(["random_batches", "wrong_guess", "failing"], 1)
+    assert values(outcomes) == [unprimed | once] * 2
     for line in (
         "not primed: fp8 keeps a history of quantization scales",
         "not primed: the gradient buffers are not zero",
         "not primed: the first stage has no data iterator",
         "not primed: the data comes from a Loader",
+        "stage 1 could not be primed: RuntimeError: The size of tensor",
         "stage 1 could not be primed: AssertionError: not yet",
     ):
         assert logs(outcomes).count(line) == 1, line

@@ -79,6 +79,21 @@ def test_the_stand_in_with_nccls_rules_finds_no_deadlock(ranks):
     check_wrong_forecasts(ranks, stand_in.NAME)
 
 
+def in_one_round():
+    device = set_up()
+    for name in SCHEDULES:
+        work = partial(Toy(name, device=device).checked_step, lengths(0, 4))
+        gpt.observed(lambda _, work=work: work(), log="info")
+
+
+@pytest.mark.parametrize(
+    "backend", ["gloo", pytest.param(stand_in.NAME, marks=pytest.mark.stand_in)]
+)
+def test_as_many_microbatches_as_ranks(backend):
+    """Stock is no reference here: when it interleaves, its shape exchange can deadlock."""
+    run(4, in_one_round, backend=backend)
+
+
 def unusual_jobs():
     set_up()
 

@@ -43,7 +43,9 @@ def test_all_ranks_make_their_first_calls_at_once(fixed):
 
 def fixed_and_default():
     gpt.set_up(2)
-    job = Job(2, config=OVERLAP | EXPERTS | {"variable_seq_lengths": False})
+    # With fixed shapes, stock 0.16 frees outputs that are in flight, and its results vary.
+    fixed = {"variable_seq_lengths": False, "deallocate_pipeline_outputs": False}
+    job = Job(2, config=OVERLAP | EXPERTS | fixed)
     train = partial(gpt.observed, partial(gpt.train, job))
     stock = train()
     store = dist.distributed_c10d._get_default_store()

@@ -44,6 +44,9 @@ def build(stages: int, chunks: int) -> list[Any]:
         batch_p2p_comm=chunks == 1,
         pipeline_dtype=torch.float32,
         use_cpu_initialization=True,
+        # As in Megatron-LM. Inductor compiles these.
+        bias_activation_fusion=True,
+        bias_dropout_fusion=True,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",
         finalize_model_grads_func=finalize_model_grads,

@@ -5,6 +5,7 @@ from functools import partial
 
 import preshape
 import pytest
+import torch.distributed as dist
 from preshape._patches import Patches
 
 from tests.megatron_core import gpt, shims
@@ -28,6 +29,17 @@ def foreign(_calls):
     inner = toy.communicator
     toy.communicator = type("Foreign", (), {"__getattr__": lambda _, n: getattr(inner, n)})()
     two_steps(toy)
+
+
+def wrapped_group(_calls):
+    """As in slime, PyTorch's functions are patched to unwrap the trainer's kind of group."""
+    toy = Toy("1F1B")
+    inner, operation = toy.groups.pp, dist.P2POp
+    methods = {"rank": inner.rank, "size": inner.size}
+    toy.communicator.pp_group = type("Reloadable", (), methods)()
+    with Patches() as patches:
+        patches.set(dist, "P2POp", lambda *args: operation(*args[:3], inner))
+        two_steps(toy)
 
 
 def replaced(_calls):
@@ -56,6 +68,7 @@ def own_schedule(_calls):
 REASONS = {
     subclass: "Megatron communicates through a Custom",
     foreign: "Megatron communicates through a Foreign",
+    wrapped_group: "Megatron communicates through a Reloadable",
     replaced: "Megatron's _communicate has been replaced",
     adjusted: "adjust_tensor_shapes_fn may change what Megatron sends",
     own_schedule: "Megatron exchanges shapes outside the schedules that it ships",

@@ -1,6 +1,7 @@
 """The schedules, called in the ways of Megatron-LM, NeMo and verl, give stock's results."""
 
 import random
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -199,6 +200,32 @@ def with_plain_object(varies):
 @pytest.mark.parametrize("varies", [False, True])
 def test_a_model_need_not_be_a_module(varies):
     assert logs(run(2, with_plain_object, varies)).count("is not a torch.nn.Module") == 1
+
+
+def with_failing_steps(varies, options):
+    shims.install()
+
+    def check_gradients(*_, **__):
+        raise FloatingPointError
+
+    def steps(_calls):
+        toy = Toy("1F1B", variable_seq_lengths=varies)
+        for failing in ([1], [], [0, 1], [0], []):
+            toy.config.finalize_model_grads_func = None
+            if dist.get_rank() in failing:
+                toy.config.finalize_model_grads_func = check_gradients
+            with suppress(FloatingPointError):
+                toy.checked_step([5, 5 + varies])
+            toy.stages[0].zero_grad()
+            toy.checked_step([5, 5, 5], training=False)
+
+    gpt.observed(steps, **options)
+
+
+@pytest.mark.parametrize("varies", [False, True])
+@pytest.mark.parametrize("options", [{"log": "info"}, {"prime": 1}])
+def test_a_trainer_may_skip_a_step_that_raised_on_some_ranks(varies, options):
+    run(2, with_failing_steps, varies, options, timeout=10)
 
 
 def changing_steps(_calls):

@@ -43,7 +43,9 @@ def test_all_ranks_make_their_first_calls_at_once(fixed):
 
 def fixed_and_default():
     gpt.set_up(2)
-    job = Job(2, config=OVERLAP | EXPERTS | {"variable_seq_lengths": False})
+    # With fixed shapes, stock 0.16 frees outputs that are in flight, and its results vary.
+    fixed = {"variable_seq_lengths": False, "deallocate_pipeline_outputs": False}
+    job = Job(2, config=OVERLAP | EXPERTS | fixed)
     train = partial(gpt.observed, partial(gpt.train, job))
     stock = train()
     store = dist.distributed_c10d._get_default_store()
@@ -132,14 +134,15 @@ def awkward_jobs():
 def test_what_cannot_be_undone_is_not_primed_and_the_line_says_why():
     outcomes = run(2, awkward_jobs)
     unprimed = dict.fromkeys(["quantized", "accumulated", "no_iterator", "loader"], 0)
-    first, second = values(outcomes)
-    assert first == unprimed | {"random_batches": 1, "wrong_guess": 1, "failing": 1}
-    assert second == unprimed | {"random_batches": 1, "wrong_guess": 2, "failing": 1}
+    # The user has vouched for one extra call, so one that fails is not repeated.
+    once = dict.fromkeys(["random_batches", "wrong_guess", "failing"], 1)
+    assert values(outcomes) == [unprimed | once] * 2
     for line in (
         "not primed: fp8 keeps a history of quantization scales",
         "not primed: the gradient buffers are not zero",
         "not primed: the first stage has no data iterator",
         "not primed: the data comes from a Loader",
+        "stage 1 could not be primed: RuntimeError: The size of tensor",
         "stage 1 could not be primed: AssertionError: not yet",
     ):
         assert logs(outcomes).count(line) == 1, line

@@ -79,6 +79,21 @@ def test_the_stand_in_with_nccls_rules_finds_no_deadlock(ranks):
     check_wrong_forecasts(ranks, stand_in.NAME)
 
 
+def in_one_round():
+    device = set_up()
+    for name in SCHEDULES:
+        work = partial(Toy(name, device=device).checked_step, lengths(0, 4))
+        gpt.observed(lambda _, work=work: work(), log="info")
+
+
+@pytest.mark.parametrize(
+    "backend", ["gloo", pytest.param(stand_in.NAME, marks=pytest.mark.stand_in)]
+)
+def test_as_many_microbatches_as_ranks(backend):
+    """Stock is no reference here: when it interleaves, its shape exchange can deadlock."""
+    run(4, in_one_round, backend=backend)
+
+
 def unusual_jobs():
     set_up()
 
@@ -148,7 +163,7 @@ def unusual_jobs():
 def test_unusual_jobs_cost_headers_at_most():
     outcomes = run(2, unusual_jobs)
     runs = values(outcomes)[0]
-    assert "preshape: warning" not in logs(outcomes)
+    assert "[warning] preshape" not in logs(outcomes)
     assert [each.calls["shapes"] for each in runs.values()] == [0] * len(runs)
     assert runs["sizes_from_values"].total("corrections", step=-1) == 0
     assert runs["halving"].total("headers", step=-1) == runs["halving"].total("corrections") == 0

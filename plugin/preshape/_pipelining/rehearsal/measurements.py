@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -46,9 +44,9 @@ class Batch:
 class Measurements:
     """Runs the stage again, on rehearsed batches. It compiles nothing, and writes to no cache."""
 
-    def __init__(self, host: ScheduleHost, machine: Machine, step: Callable[..., Any]) -> None:
-        """`host` holds just the stage, and `step` is the schedule's `_step_microbatches`."""
-        self._host, self._machine, self._step = host, machine, step
+    def __init__(self, host: ScheduleHost, machine: Machine) -> None:
+        """`host` holds just the stage."""
+        self._host, self._machine = host, machine
         (self._stage,) = host.torch_stages
         self._device, self._stages = host.stages[0].device, topology.stages_of(host.schedule)
         self._batches: list[Batch] = []
@@ -149,7 +147,7 @@ class Measurements:
         with Patches() as patches:
             StagePatches(stage, self._host, {index: transfers}, self._machine).install(patches)
             step.install(patches)
-            step.run(partial(self._step, **arguments), arguments.get("return_outputs", True))
+            step.run(arguments)
         made = [weight.grad for weight in stage.submod.parameters() if weight not in later]
         stage.clear_runtime_states()
         stage.submod.zero_grad()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -46,12 +45,14 @@ class MeteredStep:
             if stage is not self._stage:
                 self._stub(stage, patches)
 
-    def run(self, step: Callable[[], Any], returns_outputs: bool) -> None:
+    def run(self, arguments: dict[str, Any]) -> None:
         stages = topology.stages_of(self._schedule)
+        returns_outputs = arguments.get("return_outputs", True)
         for stage in stages:
             stage.clear_runtime_states()
         with self._meter.running():
-            step()
+            # The instance's method leads back to the rehearsal.
+            type(self._schedule)._step_microbatches(self._schedule, **arguments)
             for last in (each for each in stages if each.is_last and returns_outputs):
                 self._action("outputs", last, -1, self._schedule._merge_outputs, last.output_chunks)
         if self._blocks.last_part > 1 and not self._has_passed_blocks:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
@@ -34,15 +34,10 @@ class RehearsalRunner(StepRunner):
     def step(
         self, schedule: Schedule, run: Any, arguments: dict[str, Any], told: bool | None
     ) -> NoReturn:
-        conclude(lambda: self._rehearse(schedule, _find_stage(schedule), run.func, arguments, told))
+        conclude(lambda: self._rehearse(schedule, _find_stage(schedule), arguments, told))
 
     def _rehearse(
-        self,
-        schedule: Schedule,
-        stage: TorchStage,
-        run: Callable[..., Any],
-        arguments: dict[str, Any],
-        told: bool | None,
+        self, schedule: Schedule, stage: TorchStage, arguments: dict[str, Any], told: bool | None
     ) -> tuple[dict[str, Any], Measure]:
         task, device = current(), torch.device(stage.device)
         turn = Turn(self._settings.cache_dir, device)
@@ -57,7 +52,7 @@ class RehearsalRunner(StepRunner):
         collectives, first = turn.start_running(), schedule._has_backward
         # A job that evaluates first goes on to train.
         both = task.evaluate if first else schedule._loss_fn is not None
-        measurements = Measurements(host, pipeline.machine, run)
+        measurements = Measurements(host, pipeline.machine)
         for training in [first, not first][: 1 + both]:
             with _in_mode(schedule, stage, training):
                 for length in [None, *task.lengths]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TypeAlias
 
 import torch.distributed as dist
@@ -33,6 +34,11 @@ def initializer_name(schedule: Schedule) -> str:
 
 def group_of(stage: TorchStage) -> dist.ProcessGroup:
     return stage.group if stage.group is not None else dist.group.WORLD
+
+
+def has_peers(group: dist.ProcessGroup) -> bool:
+    """The fake groups of `preshape warm` report the back end that the trainer asked for."""
+    return dist.get_backend(group) != "fake" and not os.environ.get("PRESHAPE_REHEARSAL")
 
 
 def stage_ranks(stage: TorchStage) -> list[int]:

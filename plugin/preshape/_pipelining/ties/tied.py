@@ -81,7 +81,7 @@ def _is_trained(tie: Tie, schedule: Schedule) -> bool:
     """A rank whose copy is frozen would leave the others waiting for its gradient."""
     flags = [parameter.requires_grad for parameter in tie.parameters.values()]
     group = topology.group_of(topology.stages_of(schedule)[0])
-    if schedule._preshape_tied.get(tie.name) != flags and dist.get_backend(group) != "fake":
+    if schedule._preshape_tied.get(tie.name) != flags and topology.has_peers(group):
         everyone = Links.of(group, tie.ranks).exchange(flags)
         if len({flag for theirs in everyone for flag in theirs}) > 1:
             raise Error(

@@ -31,7 +31,7 @@ def tie_weights(schedule: Schedule, *names: str) -> None:
             'tie_weights(schedule, "model.embed_tokens.weight", "lm_head.weight")'
         )
     group = topology.group_of(stages[0])
-    if dist.get_backend(group) == "fake":
+    if not topology.has_peers(group):
         # A rehearsal has no other stage to exchange with, and notes only that the call was made.
         for stage in stages:
             vars(stage).setdefault(BY_HAND, [])

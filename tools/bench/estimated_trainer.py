@@ -109,7 +109,8 @@ def schedule_of(args: argparse.Namespace, lm: Any, blocks: list[int], mesh: Any)
     for index in [rank, count - 1 - rank] if is_v else range(rank, count, ranks):
         part = Part(lm, begins[index], begins[index + 1], index == 0, index == count - 1)
         for module in [*part.model.layers, part] if args.shards > 1 else ():
-            fully_shard(module, mesh=mesh["dp"])
+            # A split backward finds no gradient for a weight that was resharded after its forward.
+            fully_shard(module, mesh=mesh["dp"], reshard_after_forward=False if is_v else None)
         stages.append(
             PipelineStage(part, index, count, torch.device("cpu"), group=mesh.get_group("pp"))
         )
@@ -175,6 +176,7 @@ def main() -> None:
         began = time.perf_counter()
         schedule.step(*inputs, target=targets, return_outputs=args.return_outputs)
         dist.barrier()  # As gradient clipping would be.
+        assert all(w.grad is not None for s in stages for w in s.submod.parameters())
         optimizer.step()
         optimizer.zero_grad()
         dist.barrier()

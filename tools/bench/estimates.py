@@ -106,15 +106,21 @@ def memory(trainer: list[str], args: argparse.Namespace) -> None:
         print(f"{name:46}", " | ".join(" ".join(f"{e:+6.1%}" for e in each) for each in errors))
 
 
-def compare_steps(trainer: list[str], ranks: int, job: str, name: str, steps: int) -> None:
-    job += f" --timed-steps {steps}"
-    estimated = rehearse(trainer, ranks, job)["estimate"]["step"]["seconds"]
-    seconds = [each for (each,) in launch(trainer, ranks, job)[0][0]]
-    real = statistics.median(seconds)
-    print(
-        f"{name:28} estimated {estimated:.3f} s, real {real:.3f} s "
-        f"({min(seconds):.3f}-{max(seconds):.3f}), error {estimated / real - 1:+.1%}"
-    )
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def compare_steps(
+    trainer: list[str], ranks: int, job: str, name: str, args: argparse.Namespace
+) -> None:
+    """Each run is a rehearsal and then a launch, whose median step counts."""
+    job += f" --timed-steps {args.steps}"
+    real, errors = [], []
+    for _ in range(args.runs):
+        estimated = rehearse(trainer, ranks, job)["estimate"]["step"]["seconds"]
+        real.append(statistics.median(each for (each,) in launch(trainer, ranks, job)[0][0]))
+        errors.append(estimated / real[-1] - 1)
+    print(f"{name:28} real {spread(real, '.3f')} s, error {spread(errors, '+.1%')}")
 
 
 def step(trainer: list[str], args: argparse.Namespace) -> None:
@@ -125,14 +131,14 @@ def step(trainer: list[str], args: argparse.Namespace) -> None:
     }
     for model, schedule in itertools.product(args.models, args.schedules):
         job = f"--model {model} {sizes[model]} {equal_blocks(schedule, 2, 8)}"
-        compare_steps(trainer, 2, job, f"{model} {schedule}", args.steps)
+        compare_steps(trainer, 2, job, f"{model} {schedule}", args)
 
 
 def sleeping(trainer: list[str], args: argparse.Namespace) -> None:
     sleeps = " ".join(str(0.020 + 0.004 * (7 * block % 5)) for block in range(16))
     for schedule in args.schedules:
         job = f"{equal_blocks(schedule, 8, 16)} --microbatches 8 --lengths 4 --sleep {sleeps}"
-        compare_steps(trainer, 8, job, f"{schedule} (simulated)", args.steps)
+        compare_steps(trainer, 8, job, f"{schedule} (simulated)", args)
 
 
 def cut(trainer: list[str], args: argparse.Namespace) -> None:
@@ -147,19 +153,20 @@ def cut(trainer: list[str], args: argparse.Namespace) -> None:
         print(f"{first:2} and {12 - first:2} blocks: {seconds:.3f} s")
     ours = suggested["blocks"][0]
     print(f"suggested {suggested['blocks']}, estimated at {suggested['speedup']:.3f} times as fast")
-    print(f"equal / suggested: {medians[6] / medians[ours]:.3f}")
-    print(f"suggested / best:  {medians[ours] / min(medians):.3f}")
+    best = medians.index(min(medians))
+    print("equal / suggested:", spread([each[6] / each[ours] for each in rounds], ".3f"))
+    print("suggested / best: ", spread([each[ours] / each[best] for each in rounds], ".3f"))
 
 
 def overhead(_: list[str], args: argparse.Namespace) -> None:
     """The trainer is started as a user would start it, and the compile cache is empty."""
     job = "--width 256 --inner 688 --lengths 128 --blocks 4,4 --compile --timed-steps 1"
-    findings = rehearse([sys.executable, TRAINER], 2, job, "--lengths 64:256")
-    rehearsal = sum(stage["seconds"] for stage in findings["stages"])
-    added = findings["seconds"] - rehearsal
-    print(
-        f"the stages' rehearsals {rehearsal:.1f} s, all else {added:.1f} s: {added / rehearsal:+.1%}"
-    )
+    rehearsals, added = [], []
+    for _ in range(args.runs):
+        findings = rehearse([sys.executable, TRAINER], 2, job, "--lengths 64:256")
+        rehearsals.append(sum(stage["seconds"] for stage in findings["stages"]))
+        added.append(findings["seconds"] / rehearsals[-1] - 1)
+    print(f"the stages' rehearsals {spread(rehearsals, '.1f')} s, all else {spread(added, '+.1%')}")
 
 
 def main() -> None:
@@ -174,6 +181,7 @@ def main() -> None:
     parser.add_argument("--schedules", choices=SCHEDULES, nargs="+", default=list(SCHEDULES))
     parser.add_argument("--shards", type=int, nargs="+", default=[1, 2], help="FSDP's, for memory")
     parser.add_argument("--steps", type=int, default=5, help="that are timed in a launch")
+    parser.add_argument("--runs", type=int, default=3, help="of step, sleeping and overhead")
     args = parser.parse_args()
     with commands_for(TRAINER) as trainer:
         for name in args.benchmarks:

@@ -1,6 +1,7 @@
-"""What `preshape warm` estimates. Memory is compared with real launches, and time only by benchmarks."""
+"""What `preshape warm` estimates. Only benchmarks compare its times with real launches."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -51,6 +52,7 @@ def test_a_job_that_does_not_fit_fails_and_gets_a_cut_that_does(trainer):
         "--pipeline-model-parallel-layout 'Et*3|t*3,L'",
         "Collectives were fake",
         "no communication buffers",
+        "to accumulate them, add at most 4.4 MB to a rank",
     ):
         assert words in done.stdout
     assert "With 3, 3 blocks: simulated step" in "".join(
@@ -62,7 +64,11 @@ def test_a_job_that_does_not_fit_fails_and_gets_a_cut_that_does(trainer):
 
 def test_the_trainers_own_optimizer_counts_and_its_hooks_do_not_run(trainer, monkeypatch):
     monkeypatch.setenv("FAULT", "hooks")
-    done = warm(trainer, "--json --bandwidth 1kB/s --memory 7MB", "--blocks 0,4 --inner 1024 --rows 1 --lengths 4")
+    done = warm(
+        trainer,
+        "--json --bandwidth 1kB/s --memory 7MB",
+        "--blocks 0,4 --inner 1024 --rows 1 --lengths 4",
+    )
     estimate = json.loads(done.stdout)["estimate"]
     assert not Path("stepped").exists()
     for rank in estimate["ranks"]:
@@ -78,11 +84,45 @@ def test_the_trainers_own_optimizer_counts_and_its_hooks_do_not_run(trainer, mon
     assert estimate["cut"]["settings"]["nemo_automodel"] == {"module_fqns_per_model_part": expected}
 
 
+def ranks_of(done):
+    assert done.returncode == 0, done.stderr
+    estimate = json.loads(done.stdout)["estimate"]
+    assert not estimate["failure"]
+    return estimate["ranks"]
+
+
+def test_an_optimizers_copies_of_the_weights_count_and_a_dropped_optimizer_does_not(
+    trainer, monkeypatch
+):
+    monkeypatch.setenv("FAULT", "copies")
+    for rank in ranks_of(warm(trainer, "--json", "--blocks 1,1 --rows 1 --lengths 2")):
+        # The copies, their gradients and their momentum, each with twice the bits.
+        assert rank["optimizer_bytes"] == pytest.approx(6 * rank["weight_bytes"], rel=1e-3)
+
+
+@pytest.mark.parametrize("quirk", ["replicated", "tied"])
+def test_a_job_with_ddp_or_tied_weights_is_estimated(trainer, monkeypatch, quirk):
+    monkeypatch.setenv("FAULT", quirk)
+    assert len(ranks_of(warm(trainer, "--json --timeout 60"))) == 2
+
+
+def test_weights_that_an_evaluation_has_gathered_count_as_shards(trainer):
+    done = warm(trainer, "--json --evaluate", "--blocks 1 --shards 2")
+    weights = 2 * 512 * 64 + 4 * 64 * 64 + 3 * 64 * 176 + 3 * 64
+    assert ranks_of(done)[0]["weight_bytes"] == pytest.approx(4 * weights / 2, rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
-    [("raises", r"IndexError: no more \x1b images"), ("dies", "its process"), ("recompiles", "recompile")],
+    [
+        ("raises", r"IndexError: no more \x1b images"),
+        ("dies", "its process"),
+        ("recompiles", "recompile"),
+    ],
 )
-def test_a_stage_that_cannot_be_measured_costs_only_the_estimate(trainer, monkeypatch, fault, reason):
+def test_a_stage_that_cannot_be_measured_costs_only_the_estimate(
+    trainer, monkeypatch, fault, reason
+):
     monkeypatch.setenv("FAULT", fault)
     done = warm(trainer, "")
     assert done.returncode == 0, done.stderr
@@ -95,8 +135,10 @@ def test_measuring_leaves_the_cache_as_it_is(trainer, monkeypatch):
     def cache_after(options, folder):
         monkeypatch.setenv("PRESHAPE_CACHE_DIR", folder)
         estimate = json.loads(warm(trainer, f"--json --lengths 8 {options}").stdout)["estimate"]
-        files = {path.name: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-        return estimate, files
+        # An entry begins with its checksum, and holds the time at which it was written.
+        timeless = re.compile(r'^.*\n|"written":\d+')
+        files = (path for path in Path(folder).rglob("*") if path.is_file())
+        return estimate, {path.name: timeless.sub("", path.read_text()) for path in files}
 
     (estimate, files), (nothing, expected) = cache_after("", "a"), cache_after("--no-estimate", "b")
     assert estimate["measured_lengths"] == [8, 32] and nothing is None

@@ -54,8 +54,8 @@ def begin() -> None:
     """The trainer has reached its first step, and will not get control back."""
     global _has_begun
     _has_begun = True
-    if len(schedules) > 1:
-        gc.collect()  # A schedule that the trainer has dropped is not one that was left out.
+    if len(schedules) > 1 or len(optimizers.made) > 1:
+        gc.collect()  # One that the trainer has dropped must not be taken for one that it uses.
     gc.freeze()
 
 

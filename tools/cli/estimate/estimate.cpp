@@ -91,6 +91,15 @@ Json stage_times(const MeasuredJob& job, const estimate::Costs& costs) {
   return stages;
 }
 
+/// The most that one rank has at the end of a step.
+int64_t largest_gradients(const estimate::Measurements& measured) {
+  std::vector<int64_t> bytes(measured.ranks.size());
+  for (const estimate::Stage& stage : measured.stages) {
+    bytes[stage.rank] += stage.batches.at(0).gradient_bytes;
+  }
+  return std::ranges::max(bytes);
+}
+
 std::vector<std::string> notes_on(const MeasuredJob& job, const EstimateOptions& options,
                                   bool overlapped) {
   std::vector<std::string> notes = {
@@ -98,9 +107,14 @@ std::vector<std::string> notes_on(const MeasuredJob& job, const EstimateOptions&
           job.is_sharded ? ". Activations include FSDP's unsharded copies" : ""),
       cat("Collectives were fake, so their time is missing",
           options.bandwidth ? "" : "; so is that of transfers, without --bandwidth")};
+  if (const int64_t bytes = largest_gradients(job.measured); bytes > 0) {
+    notes.push_back(cat("Gradients that are kept between steps, to accumulate them, add at most ",
+                        bytes_text(static_cast<double>(bytes)), " to a rank"));
+  }
   if (!job.ranks_without_optimizer.empty()) {
-    notes.push_back(cat("No optimizer is counted on rank ", join(job.ranks_without_optimizer),
-                        ", which had none at its first training step"));
+    notes.push_back(cat("No optimizer is counted on ",
+                        job.ranks_without_optimizer.size() > 1 ? "ranks " : "rank ",
+                        join(job.ranks_without_optimizer), ", as none was found to train there"));
   }
   if (job.routes) notes.emplace_back("Expert routing was fake, so the experts' load may differ");
   if (overlapped) notes.emplace_back("Under --jobs, other stages ran while each was timed");

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves
 
 from ..._core.machine import Machine
@@ -28,7 +29,7 @@ from .single_stage import SingleStageExecutor
 from .stub_transfers import Received, Routes, StubTransfers
 
 # The first batch is timed this often at most, while its runs take this share of the rehearsal.
-_MOST_RUNS, _SHARE, _LEAST_SECONDS = 7, 0.1, 0.5
+_MOST_RUNS, _SHARE, _LEAST_SECONDS = 7, 0.1, 2.0
 _TRAINERS = ("torchtitan", "nemo_automodel")
 
 
@@ -70,6 +71,10 @@ class Measurements:
         self._host.schedule._has_backward = self._stage.has_backward = self._training
         for module, training in self._modes:
             module.training = training
+        # An evaluation leaves FSDP's weights gathered, and a step begins with their shards.
+        for module in modules_of(self._stage.submod):
+            if isinstance(module, FSDPModule):
+                module.reshard()
         self._blocks = Blocks(self._stage.submod)
         patterns: dict[tuple[int, ...], int] = {}
         budget = max(_SHARE * rehearsal_seconds, _LEAST_SECONDS)
@@ -82,7 +87,7 @@ class Measurements:
                 ]
             if rank is not None and self._training:
                 with _stance("force_eager"):
-                    rank["optimizer"] = optimizers.measure(self._device)
+                    rank["optimizer"] = optimizers.measure(self._device, self._weights())
         return self._blocks.describe(self._device) | {
             "batches": batches,
             "patterns": list(patterns),
@@ -91,16 +96,20 @@ class Measurements:
             "trainer": next((name for name in _TRAINERS if name in sys.modules), ""),
         }
 
+    def _weights(self) -> list[torch.Tensor]:
+        modules = [each.submod for each in self._stages]
+        return [tensor for each in modules for tensor in (*each.parameters(), *each.buffers())]
+
     def _rank(self) -> dict[str, Any] | None:
         """What concerns all the rank's stages is measured once, with the last of them."""
         if any(each.stage_index > self._stage.stage_index for each in self._stages):
             return None
-        modules, device = [each.submod for each in self._stages], self._device
-        weights = bytes_on(device, [t for m in modules for t in (*m.parameters(), *m.buffers())])
-        found = {"weights": weights, "other": 0, "capacity": None, "optimizer": None}
+        device, weights = self._device, self._weights()
+        found: dict[str, Any] = {"weights": bytes_on(device, weights), "other": 0}
+        found |= {"capacity": None, "optimizer": None}
         if device.type != "cpu":
             given = tree_leaves([batch.arguments for batch in self._batches])
-            known = weights + optimizers.state_bytes(device) + bytes_on(device, given)
+            known = bytes_on(device, [*weights, *given, *optimizers.tensors()])
             found["other"] = max(0, torch.accelerator.memory_allocated(device) - known)
             if describe := getattr(torch.get_device_module(device), "get_device_properties", None):
                 found["capacity"] = describe(device).total_memory

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import schedules
+from torch.nn.parallel import DistributedDataParallel
 
 from ..._live.key import modules_of
 from ..._patches import Patches
@@ -61,6 +62,9 @@ class MeteredStep:
     def _record(self, stage: TorchStage, patches: Patches) -> None:
         def chunk(kind: str, method: Any, microbatch: int, *args: Any, **kwargs: Any) -> Any:
             kind = kind if kwargs.get("full_backward", True) else "backward_input"
+            # DDP fails on the result of a fake all-reduce, which only its last backward starts.
+            if "last_backward" in kwargs and isinstance(stage.submod, DistributedDataParallel):
+                kwargs["last_backward"] = False
             return self._action(kind, stage, microbatch, method, microbatch, *args, **kwargs)
 
         def unshard(method: Any, *args: Any, **kwargs: Any) -> Any:

@@ -17,14 +17,14 @@ Cut current_cut(const Measurements& measured) {
   return cut;
 }
 
-BlockCosts::BlockCosts(const Measurements& measured, size_t batch)
-    : measured_(&measured), base_(measured_costs(measured, batch)) {
+BlockCosts::BlockCosts(const Measurements& measured, size_t batch, Run run)
+    : measured_(&measured), base_(measured_costs(measured, batch, run)) {
   for (const Rank& rank : measured.ranks) fixed_.emplace_back(rank.actions.size());
   for (size_t index = 0; index < measured.stages.size(); ++index) {
     const size_t first_block = blocks_.size();
     for (const Weights& weights : measured.stages[index].blocks)
       blocks_.push_back({weights, index});
-    read_stage(index, batch, first_block);
+    read_stage(index, batch, run, first_block);
     if (index > 0) share_weight_gradients(index, first_block);
   }
   fill_in_backwards();
@@ -45,7 +45,7 @@ BlockCosts::Pass BlockCosts::pass_of(const Action& action) {
   }
 }
 
-void BlockCosts::read_stage(size_t index, size_t batch, size_t first_block) {
+void BlockCosts::read_stage(size_t index, size_t batch, Run run, size_t first_block) {
   const Stage& stage = measured_->stages[index];
   const std::vector<Action>& actions = measured_->ranks[stage.rank].actions;
   for (size_t i = 0; i < actions.size(); ++i) {
@@ -55,7 +55,7 @@ void BlockCosts::read_stage(size_t index, size_t batch, size_t first_block) {
     Fixed& fixed = fixed_[stage.rank][i];
     double change = 0;
     for (const Segment& segment : stage.batches[batch].segments[i]) {
-      const Usage usage = usage_of(stage, segment);
+      const Usage usage = usage_of(stage, segment, run);
       change += usage.change;
       if (segment.part > 0 && segment.part <= std::ssize(stage.blocks)) {
         Passes& passes =

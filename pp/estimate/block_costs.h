@@ -16,7 +16,7 @@ Cut current_cut(const Measurements& measured);
 class BlockCosts {
  public:
   /// `measured` must outlive this.
-  BlockCosts(const Measurements& measured, size_t batch);
+  BlockCosts(const Measurements& measured, size_t batch, Run run = {});
 
   Costs under(const Cut& cut) const;
 
@@ -47,7 +47,7 @@ class BlockCosts {
 
   /// Which of a block's passes runs in the action; null if none does.
   static Pass pass_of(const Action& action);
-  void read_stage(size_t index, size_t batch, size_t first_block);
+  void read_stage(size_t index, size_t batch, Run run, size_t first_block);
   void share_weight_gradients(size_t index, size_t first_block);
   void fill_in_backwards();
 

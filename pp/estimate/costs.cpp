@@ -51,6 +51,14 @@ double RankCosts::peak() const {
   return total.then(optimizer).peak;
 }
 
+size_t most_runs(const Measurements& measured) {
+  size_t runs = 1;
+  for (const Stage& stage : measured.stages) {
+    runs = std::max(runs, stage.batches.at(0).segments.at(0).at(0).seconds.size());
+  }
+  return runs;
+}
+
 Usage usage_of(const Stage& stage, const Segment& segment, Run run) {
   int64_t level = 0;
   int64_t peak = 0;

@@ -32,6 +32,9 @@ using Costs = std::vector<RankCosts>;
 /// Chooses among the runs of a segment: one of them, counted round, or else their median.
 using Run = std::optional<size_t>;
 
+/// How often the first batch was timed, in the stage that was timed most often.
+size_t most_runs(const Measurements& measured);
+
 Usage usage_of(const Stage& stage, const Segment& segment, Run run = {});
 
 /// The costs of a batch's step, as they were measured.

@@ -12,6 +12,8 @@ namespace {
 constexpr double kActionBudget = 3e7;
 /// Times that differ by less are equal, and the cut that is nearer to the current one is kept.
 constexpr double kLeastGain = 1e-6;
+/// A smaller gain is within the error of the simulation itself.
+constexpr double kLeastSpeedup = 1.03;
 
 struct Score {
   /// The bytes by which the ranks exceed the memory, added up.
@@ -27,7 +29,10 @@ struct Score {
 class Search {
  public:
   Search(const Measurements& measured, const Simulation& simulation, std::optional<double> memory)
-      : simulation_(&simulation), memory_(memory), best_(current_cut(measured)) {
+      : measured_(&measured),
+        simulation_(&simulation),
+        memory_(memory),
+        best_(current_cut(measured)) {
     for (size_t batch = 0; batch < measured.lengths.size(); ++batch) {
       batches_.emplace_back(measured, batch);
     }
@@ -45,7 +50,7 @@ class Search {
     current_ = best_score_ = score(best_);
   }
 
-  std::optional<BetterCut> run(double noise) {
+  std::optional<BetterCut> run() {
     if (count_cuts() <= trials_left_) {
       Cut cut = fewest_;
       try_all(cut, 0, blocks_ - std::reduce(cut.begin(), cut.end()));
@@ -55,11 +60,25 @@ class Search {
       }
     }
     const double speedup = current_.seconds / best_score_.seconds;
-    if (best_score_.excess > 0 || (current_.excess == 0 && speedup <= 1 + noise)) return {};
+    if (best_score_.excess > 0 || (current_.excess == 0 && !gains_beyond_noise())) return {};
     return BetterCut{best_, batches_[0].under(best_), speedup, peaks(best_)};
   }
 
  private:
+  /// Both cuts are played with the times of the same run, so a slow run hides no gain.
+  bool gains_beyond_noise() const {
+    const size_t runs = most_runs(*measured_);
+    size_t exceptions = 0;
+    for (size_t run = 0; run < runs; ++run) {
+      const BlockCosts costs(*measured_, 0, run);
+      const auto seconds = [&](const Cut& cut) {
+        return simulation_->play(costs.under(cut)).seconds();
+      };
+      if (seconds(current_cut(*measured_)) <= kLeastSpeedup * seconds(best_)) ++exceptions;
+    }
+    return exceptions <= (runs > 3 ? 1 : 0);
+  }
+
   std::vector<double> peaks(const Cut& cut) const {
     std::vector<double> highest;
     for (const BlockCosts& batch : batches_) {
@@ -156,6 +175,7 @@ class Search {
     return has_helped;
   }
 
+  const Measurements* measured_;
   const Simulation* simulation_;
   std::optional<double> memory_;
   std::vector<BlockCosts> batches_;
@@ -171,8 +191,8 @@ class Search {
 }  // namespace
 
 std::optional<BetterCut> better_cut(const Measurements& measured, const Simulation& simulation,
-                                    std::optional<double> memory, double noise) {
-  return Search(measured, simulation, memory).run(noise);
+                                    std::optional<double> memory) {
+  return Search(measured, simulation, memory).run();
 }
 
 }  // namespace preshape::estimate

@@ -17,10 +17,12 @@ struct BetterCut {
 
 /// The cut with the shortest step among those in which each rank needs at most `memory` bytes.
 ///
-/// Returns `nullopt` if none fits, or if the current cut fits and the gain is within `noise`. Each
-/// stage keeps a block, except a first or last stage that has other weights. Up to a limit on the
-/// work, every cut is tried; beyond it, the search moves single blocks from an even spread of time.
+/// Returns `nullopt` if none fits, or if the current cut fits and the gain is within the noise: it
+/// must exceed 3% with the times of each run that was measured, or of all but one of four or more.
+/// Each stage keeps a block, except a first or last stage that has other weights. Up to a limit on
+/// the work, every cut is tried; beyond it, the search moves single blocks from an even spread of
+/// time.
 std::optional<BetterCut> better_cut(const Measurements& measured, const Simulation& simulation,
-                                    std::optional<double> memory, double noise);
+                                    std::optional<double> memory);
 
 }  // namespace preshape::estimate

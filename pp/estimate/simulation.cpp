@@ -8,13 +8,6 @@
 #include "shape_infer/support/text.h"
 
 namespace preshape::estimate {
-namespace {
-
-constexpr double kLeastNoise = 0.03;
-/// For a stage that was timed only once.
-constexpr double kUnknownNoise = 0.05;
-
-}  // namespace
 
 Simulation::Simulation(const Measurements& measured, std::optional<double> bandwidth)
     : measured_(&measured) {
@@ -91,20 +84,12 @@ SimulatedStep Simulation::play(const Costs& costs) const {
 }
 
 double noise_of(const Measurements& measured, const Simulation& simulation) {
-  std::vector<size_t> runs;
-  runs.reserve(measured.stages.size());
-  for (const Stage& stage : measured.stages) {
-    runs.push_back(stage.batches.at(0).segments.at(0).at(0).seconds.size());
-  }
-  std::vector<double> seconds(std::ranges::max(runs));
+  std::vector<double> seconds(most_runs(measured));
   for (size_t run = 0; run < seconds.size(); ++run) {
     seconds[run] = simulation.play(measured_costs(measured, 0, run)).seconds();
   }
   std::ranges::sort(seconds);
-  // The estimate uses medians, on which one slow run among several has no effect.
-  if (seconds.size() > 3) seconds.pop_back();
-  return std::max(std::ranges::min(runs) > 1 ? kLeastNoise : kUnknownNoise,
-                  (seconds.back() - seconds.front()) / seconds[seconds.size() / 2]);
+  return (seconds.back() - seconds.front()) / seconds[seconds.size() / 2];
 }
 
 int64_t limiting_stage(const Measurements& measured, const Costs& costs) {

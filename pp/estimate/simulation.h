@@ -42,7 +42,6 @@ class Simulation {
 };
 
 /// How far the step's time differs between the runs that were measured, as a share of that time.
-/// It is never less than the error of the estimate itself.
 double noise_of(const Measurements& measured, const Simulation& simulation);
 
 /// The stage with the most work, on the rank with the most work.

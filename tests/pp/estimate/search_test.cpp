@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <utility>
+
 #include "tests/pp/estimate/pipelines.h"
 
 namespace preshape::estimate {
@@ -13,10 +15,9 @@ MadeUp with_head(MadeUp pipeline, Cut blocks, double head) {
   return pipeline;
 }
 
-std::optional<BetterCut> search(const MadeUp& pipeline, std::optional<double> memory = {},
-                                double noise = 0.03) {
+std::optional<BetterCut> search(const MadeUp& pipeline, std::optional<double> memory = {}) {
   const Measurements measured = pipeline.measurements();
-  return better_cut(measured, Simulation(measured, {}), memory, noise);
+  return better_cut(measured, Simulation(measured, {}), memory);
 }
 
 TEST(BlockCosts, EqualThoseOfAPipelineThatIsCutThatWay) {
@@ -45,7 +46,26 @@ TEST(Search, MakesRoomForTheHead) {
 
 TEST(Search, SaysNothingWithinTheNoise) {
   EXPECT_FALSE(search(with_head(one_f_one_b(4, 8), {3, 3, 3, 3}, 0)));
-  EXPECT_FALSE(search(with_head(gpipe(2, 8), {6, 6}, 4), {}, 0.2));
+  // With 51 and 49 blocks, the gain would be under 1%.
+  EXPECT_FALSE(search(with_head(gpipe(2, 8), {50, 50}, 2)));
+}
+
+TEST(Search, AGainMustShowInTheRunsHoweverTheyDiffer) {
+  // In each run, the last stage takes so many times as long as the first.
+  const auto finds_cut = [](const std::vector<double>& factors) {
+    Measurements measured = with_head(gpipe(2, 8), {6, 6}, 0).measurements();
+    for (auto& segments : measured.stages[1].batches[0].segments) {
+      for (Segment& segment : segments) {
+        const double seconds = std::exchange(segment.seconds, factors)[0];
+        for (double& each : segment.seconds) each *= seconds;
+      }
+    }
+    return better_cut(measured, Simulation(measured, {}), {}).has_value();
+  };
+  EXPECT_TRUE(finds_cut({4, 2}));
+  EXPECT_FALSE(finds_cut({4, 1}));
+  EXPECT_TRUE(finds_cut({2, 1, 2, 2}));
+  EXPECT_FALSE(finds_cut({3, 1, 1, 3, 3}));
 }
 
 TEST(Search, KeepsWithinTheMemory) {

@@ -68,7 +68,7 @@ TEST(Simulation, RefusesAScheduleThatWouldHang) {
 
 TEST(Simulation, TheNoiseIsTheSpreadOfTheRuns) {
   Measurements measured = gpipe(1, 2).measurements();
-  EXPECT_EQ(noise_of(measured, Simulation(measured, {})), 0.03);
+  EXPECT_EQ(noise_of(measured, Simulation(measured, {})), 0);
   for (auto& segments : measured.stages[0].batches[0].segments) {
     for (Segment& segment : segments) segment.seconds.push_back(1.5 * segment.seconds[0]);
   }

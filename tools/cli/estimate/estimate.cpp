@@ -141,7 +141,6 @@ Json estimated(const MeasuredJob& job, const EstimateOptions& options,
   const estimate::Simulation simulation(measured, options.bandwidth);
   const estimate::Costs costs = estimate::measured_costs(measured, 0);
   const estimate::SimulatedStep step = simulation.play(costs);
-  const double noise = estimate::noise_of(measured, simulation);
   Json found = {{"failure", ""},
                 {"memory_bytes", limit ? Json(whole(*limit)) : Json()},
                 {"measured_lengths", measured_lengths(job)},
@@ -151,7 +150,7 @@ Json estimated(const MeasuredJob& job, const EstimateOptions& options,
                  {{"seconds", step.seconds()},
                   {"schedule_seconds", step.schedule_seconds},
                   {"optimizer_seconds", step.optimizer_seconds},
-                  {"noise", noise},
+                  {"noise", estimate::noise_of(measured, simulation)},
                   {"limiting_stage", estimate::limiting_stage(measured, costs)}}},
                 {"cut", nullptr},
                 {"notes", notes_on(job, options, overlapped)}};
@@ -161,7 +160,7 @@ Json estimated(const MeasuredJob& job, const EstimateOptions& options,
       found.at("ranks"), [](const Json& rank) { return rank.at("fits") == false; });
   if (const std::string obstacle = cut_obstacle(job); !obstacle.empty()) {
     found["notes"].push_back("No other cut was tried: " + obstacle);
-  } else if (const auto cut = estimate::better_cut(measured, simulation, limit, noise)) {
+  } else if (const auto cut = estimate::better_cut(measured, simulation, limit)) {
     std::vector<int64_t> peaks(cut->peaks.size());
     std::ranges::transform(cut->peaks, peaks.begin(), whole);
     found["cut"] = {{"blocks", cut->blocks},   {"seconds", step.seconds() / cut->speedup},

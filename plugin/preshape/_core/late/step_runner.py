@@ -40,6 +40,8 @@ class LateRunner:
             self._mode = "stock"
         # The times of the first two training steps, and of the first two that only run forward.
         self._seconds: dict[bool, list[float]] = {True: [], False: []}
+        # The kinds of step that have begun, even if they raised on this rank.
+        self._begun: set[bool] = set()
         if settings.activation == "on":
             _compile_keys.stabilize()
             _bundle.use_in_job(settings, host.stages[0].device.type)
@@ -49,7 +51,8 @@ class LateRunner:
         began, recorder, device = time.perf_counter(), self._recorder, host.stages[0].device
         recorder.start_step(device, host.training, is_capturing(device))
         seconds = self._seconds[host.training]
-        may_prime = self._settings.forces_priming and not seconds
+        may_prime = self._settings.forces_priming and host.training not in self._begun
+        self._begun.add(host.training)
         with host.timing(recorder) if recorder.folder and recorder.steps == 1 else nullcontext():
             if (host.exchanges_shapes or may_prime) and self._join(host, obstacle):
                 result = self._run_with_machine(host, may_prime, obstacle, began)
@@ -102,11 +105,15 @@ class LateRunner:
             if not self._attempt(executor.begin) and not shadow:
                 return self._run_without(host, "fallback")
             takes_over = host.exchanges_shapes and self._mode != "stock"
+            if not takes_over:
+                # The machine sees no transfer, so it could not tell how far a failed step came.
+                self._attempt(executor.finish)
             with host.taking_over(executor, recorder, shadow) if takes_over else nullcontext():
                 recorder.own_seconds += time.perf_counter() - began
                 result = host.run(executor.iterators())
             began = time.perf_counter()
-            self._attempt(executor.finish)
+            if takes_over:
+                self._attempt(executor.finish)
         recorder.own_seconds += time.perf_counter() - began
         if recorder.folder or shadow:
             recorder.end_step(None if self._mode == "stock" else executor.machine)

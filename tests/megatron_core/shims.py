@@ -51,7 +51,7 @@ def install(device: str = "cpu") -> None:
     for name in ("empty", "zeros", "ones", "tensor", "arange", "full"):
         setattr(torch, name, redirected(getattr(torch, name)))
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor.to(device)
-    stream = SimpleNamespace(record_event=lambda: stream, synchronize=lambda: None)
+    stream: SimpleNamespace = SimpleNamespace(record_event=lambda: stream, synchronize=lambda: None)
     vars(torch.cuda).update(
         current_device=lambda: device,
         Stream=lambda *_, **__: stream,

@@ -184,7 +184,7 @@ def main() -> None:
 
     found: list[Any] = []
     for length in args.lengths:
-        steps = [partial(step, *cut, length) for cut in cuts]
+        steps = [partial(step, schedule, stages, length) for schedule, stages in cuts]
         rounds = [[each() for each in steps] for _ in range(1 + args.timed_steps)]
         found.append(rounds[1:] or peak_bytes(steps[0]))
     print(json.dumps(found))

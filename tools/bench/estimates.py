@@ -158,7 +158,7 @@ def cut(trainer: list[str], args: argparse.Namespace) -> None:
     print("suggested / best: ", spread([each[ours] / each[best] for each in rounds], ".3f"))
 
 
-def overhead(_: list[str], args: argparse.Namespace) -> None:
+def overhead(_trainer: list[str], args: argparse.Namespace) -> None:
     """The trainer is started as a user would start it, and the compile cache is empty."""
     job = "--width 256 --inner 688 --lengths 128 --blocks 4,4 --compile --timed-steps 1"
     rehearsals, added = [], []

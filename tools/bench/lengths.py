@@ -13,6 +13,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import preshape
 import torch
@@ -25,7 +26,7 @@ ONE, EARLIER, NEW = (128,) * 4, (120, 144, 96, 152), (136, 104, 160, 112)
 
 
 def train(
-    lengths: tuple[int, ...], cache: str, report: str, options: dict[str, str]
+    lengths: tuple[int, ...], cache: str, report: str, options: dict[str, Any]
 ) -> list[float]:
     keep_to_one_core()
     preshape.enable(cache_dir=cache, report=report, **options)

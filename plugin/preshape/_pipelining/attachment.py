@@ -125,7 +125,8 @@ class Attachment:
     ) -> Any:
         if (runner := self._runner_for(schedule)) is None:
             return method(*args, **kwargs)
-        arguments = dict(zip(_parameters(type(schedule)), args, strict=False)) | kwargs
+        kind: type = type(schedule)
+        arguments = dict(zip(_parameters(kind), args, strict=False)) | kwargs
         flags.settle(schedule)
         told, self._told_probe = self._told_probe, None
         result = runner.step(schedule, partial(method, *args, **kwargs), arguments, told)

@@ -101,7 +101,8 @@ class LateRunner:
     ) -> Any:
         assert self._pipeline is not None
         recorder, shadow = self._recorder, self._attempt if self._mode == "shadow" else None
-        with LateExecutor(self._pipeline, host, may_prime, obstacle) as executor:
+        executor = LateExecutor(self._pipeline, host, may_prime, obstacle)
+        with executor:
             if not self._attempt(executor.begin) and not shadow:
                 return self._run_without(host, "fallback")
             takes_over = host.exchanges_shapes and self._mode != "stock"

@@ -142,9 +142,12 @@ class MeteredStep:
             self._has_passed_blocks |= part == self._blocks.last_part
             self._mark(part)
         # A split backward finds weight gradients in no order, except on the first stage.
-        elif kind != "forward" and (kind != "backward_weight" or self._stage.is_first):
-            if part < current:
-                self._mark(part)
+        elif (
+            kind != "forward"
+            and part < current
+            and (kind != "backward_weight" or self._stage.is_first)
+        ):
+            self._mark(part)
 
 
 def _wrap(owner: Any, wrappers: dict[str, Any], patches: Patches) -> None:

@@ -232,9 +232,16 @@ Sockets::Sockets(int64_t caller, Received received, Closed closed)
   pthread_attr_t attributes;
   ::pthread_attr_init(&attributes);
   ::pthread_attr_setstacksize(&attributes, kStackBytes);
-  const auto read = [](void* context) noexcept -> void* {
-    const auto guard = asio::make_work_guard(*static_cast<asio::io_context*>(context));
-    static_cast<asio::io_context*>(context)->run();
+  const auto read = [](void* argument) -> void* {
+    auto& context = *static_cast<asio::io_context*>(argument);
+    const auto guard = asio::make_work_guard(context);
+    while (!context.stopped()) {
+      try {
+        context.run();
+      } catch (const std::exception& error) {
+        log::warn(cat("reading a control link failed: ", error.what()));
+      }
+    }
     return nullptr;
   };
   const int code = ::pthread_create(&state_->thread, &attributes, read, &state_->context);

@@ -22,7 +22,7 @@ PrimeFacts merged(const std::vector<std::string>& texts) {
   for (const std::string& text : texts) {
     const Json facts = parse_json(text);
     for (const auto& [name, holds] : facts.items()) {
-      if (holds != false && holds != "") all.at(name) = holds;
+      if (holds != false && holds != Json("")) all.at(name) = holds;
     }
   }
   return all.get<PrimeFacts>();

@@ -25,7 +25,7 @@ namespace {
 
 using estimate::Action;
 
-constexpr size_t kLargestFile = size_t{1} << 30;
+constexpr size_t kLargestFile = size_t{1} << 30U;
 
 std::vector<Action> read_actions(const Json& list) {
   using enum Action::Kind;

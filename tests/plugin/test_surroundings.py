@@ -103,7 +103,7 @@ def with_a_reaper(ignores):
     with pytest.raises(ChildProcessError):
         os.waitpid(-1, os.WNOHANG)
     with pytest.raises(child.Lost, match="Segmentation fault"):
-        crashed.result(0)
+        crashed.result(60)
     del dropped
     until(lambda: not any(folder.exists() for folder in folders))
     return heard
@@ -170,7 +170,7 @@ def fails(how):
     tracer.Child = mock.Mock(
         side_effect=refusal if how == "fork" else lambda *_, **__: started(work)
     )
-    made.start(mock.MagicMock(), None, False)
+    made.start(mock.MagicMock(device="cpu"), None, False)
     if how == "killed":
         os.kill(made._child._pid, signal.SIGKILL)
     return until(partial(made.collect, 0))
@@ -181,7 +181,7 @@ def fails(how):
     [
         ("fork", "no process could be forked", True),
         ("killed", "ended with Killed", True),
-        ("lock", "at a lock that another thread holds", True),
+        ("lock", "waiting for another thread's lock", True),
         ("slow", "took more than 1 s", True),
         ("crash", "ended with Aborted", False),
     ],

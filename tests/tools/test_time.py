@@ -131,10 +131,7 @@ def test_a_missing_program_is_named():
 
 def test_an_interrupt_ends_the_trainer():
     script = "echo $$ > draft; mv draft pid; exec sleep 60"
-    with subprocess.Popen(
-        [PRESHAPE, "time", "--", "sh", "-c", script],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as command:
+    with subprocess.Popen([PRESHAPE, "time", "--", "sh", "-c", script]) as command:
         while not Path("pid").exists() and command.poll() is None:
             time.sleep(0.01)
         command.send_signal(signal.SIGINT)
